@@ -1,0 +1,3 @@
+from powerd.cli.main import main
+
+main()

@@ -1,0 +1,41 @@
+"""The options that all commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from powerd.settings.root import Settings
+
+DEFAULT_CONFIG = Path("/etc/powerd/config.yaml")
+
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in policy.risk=2.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """`typer.Context.obj` of every command."""
+
+    config: Path | None
+    overrides: tuple[str, ...]
+
+
+def cluster_settings(context: typer.Context, overrides: list[str] | None) -> "Settings":
+    """For commands about the real cluster, which need a configuration file."""
+    return _load(context.obj.config or DEFAULT_CONFIG, context, overrides)
+
+
+def optional_settings(context: typer.Context, overrides: list[str] | None) -> "Settings":
+    """For commands that work on defaults unless a file is named."""
+    return _load(context.obj.config, context, overrides)
+
+
+def _load(path: Path | None, context: typer.Context, overrides: list[str] | None) -> "Settings":
+    from powerd.settings.loading import load_settings
+
+    return load_settings(path, [*context.obj.overrides, *(overrides or ())])

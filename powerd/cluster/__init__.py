@@ -1,0 +1,1 @@
+"""Hosts, VMs, snapshots and actions, as immutable values."""

@@ -1,0 +1,71 @@
+"""What a plan asks for. Hosts and VMs are rows of the snapshot that the plan was made from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from powerd.cluster.reasons import Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    host: int
+    reason: Reason
+    urgent: bool = False
+    """For a real shortage, which overrides the waits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    """Power off a host that is empty."""
+
+    host: int
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    vm: int
+    target: int
+    reason: Reason
+    urgent: bool = False
+    """For a real shortage, which overrides the VM's cooldown."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """Close a host to new work and queue the moves that empty it."""
+
+    host: int
+    route: Mapping[int, int]
+    """The target of every one of its VMs."""
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class CallOff:
+    """Give up a drain. Moves under way finish, and queued ones are dropped."""
+
+    host: int
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchWorker:
+    """Start, resume or gracefully shut down a VM that is configured as a worker node."""
+
+    vm: int
+    on: bool
+    reason: Reason
+
+
+Action = Wake | Sleep | Move | Drain | CallOff | SwitchWorker
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    actions: tuple[Action, ...]
+    """In the order in which they were planned: each assumes those before it."""
+    summary: Reason
+    """What is needed and what is on, with the numbers. It is the tick's sentence if nothing is done."""
+    verdicts: Callable[[], Mapping[int, Reason]] = field(default=dict)
+    """Why each running host stays on. Worked out only if someone will read it."""

@@ -1,0 +1,36 @@
+"""A pool's expected demand."""
+
+from dataclasses import dataclass
+
+from powerd.cluster.columns import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    """Entry i is for the step that begins i steps after `start`."""
+
+    start: float
+    forecast: Floats
+    low80: Floats
+    high80: Floats
+    low95: Floats
+    high95: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class DemandOutlook:
+    samples: int
+    """How many samples it rests on."""
+    newest: float
+    """The end of the newest sample."""
+    model: str
+    """The model in use, in a few words."""
+    problem: str | None
+    """Set while the forecast is a fallback. Nothing is put to sleep then."""
+    cpu: Bands | None
+    """Of CPU use or of allocated vCPUs, whichever capacity follows. None until there is a sample."""
+    memory: Bands | None
+    recent_times: Floats
+    """The starts of the latest samples, oldest first, reaching back at least a day if there are that many."""
+    recent_cpu: Floats
+    recent_mib: Floats

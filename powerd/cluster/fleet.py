@@ -1,0 +1,35 @@
+"""What the configuration says about a pool's hosts, in columns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, lock_columns
+from powerd.settings.hosts import HostSettings
+
+_LOADS = np.linspace(0, 1, 11)
+
+
+class Fleet:
+    def __init__(self, hosts: Sequence[HostSettings]) -> None:
+        self.names = tuple(host.name for host in hosts)
+        self.row_of = {name: row for row, name in enumerate(self.names)}
+        self.racks = tuple(host.rack for host in hosts)
+        self.always_on = np.array([host.always_on for host in hosts], np.bool_)
+        self.boot_seconds: Floats = np.array([host.boot_time for host in hosts], np.float64)
+        self.shutdown_seconds: Floats = np.array([host.shutdown_seconds for host in hosts], np.float64)
+        self.off_watts: Floats = np.array([host.off_watts for host in hosts], np.float64)
+        curves = [np.interp(_LOADS, np.linspace(0, 1, len(host.watts)), host.watts) for host in hosts]
+        self.curves: Floats = np.array(curves).reshape(len(hosts), len(_LOADS))
+        self.idle_watts: Floats = self.curves[:, 0]
+        self.peak_watts: Floats = self.curves[:, -1]
+        self._first = np.arange(len(hosts)) * len(_LOADS)
+        lock_columns(self)
+
+    def watts(self, load: Floats) -> Floats:
+        """What each running host draws at that share of its cores. Hosts are the last axis."""
+        position = np.minimum(np.maximum(load, 0.0), 1.0) * (len(_LOADS) - 1)
+        below = np.minimum(position.astype(np.int64), len(_LOADS) - 2)
+        low, high = self.curves.take(self._first + below), self.curves.take(self._first + below + 1)
+        watts: Floats = low + (position - below) * (high - low)
+        return watts

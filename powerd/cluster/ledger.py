@@ -1,0 +1,53 @@
+"""Everything that powerd has done or been told about one pool, and that a fresh look cannot show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.columns import Floats, Ints, Mask
+from powerd.cluster.states import Cooldown, HostRecord, HostState, MoveRecord
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    hosts: tuple[HostRecord, ...]
+    """In the order of the snapshot's hosts."""
+    moves: Mapping[str, MoveRecord] = field(default_factory=dict)
+    """By VM id."""
+    cooldowns: Mapping[str, Cooldown] = field(default_factory=dict)
+    """By VM id."""
+    paused_until: float = 0.0
+    """Until then nothing sleeps or moves. Hosts still wake."""
+    holds: tuple[Booking, ...] = ()
+    """Room promised by `powerd place`."""
+    started_workers: Mapping[str, float] = field(default_factory=dict)
+    """The worker VMs that powerd started, by id, with the time at which each was last booked or busy."""
+    _columns: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def column(self, name: str) -> Floats:
+        """One numeric field of all host records."""
+        if name not in self._columns:
+            self._columns[name] = np.array([getattr(host, name) for host in self.hosts], np.float64)
+            self._columns[name].setflags(write=False)
+        column: Floats = self._columns[name]
+        return column
+
+    @cached_property
+    def states(self) -> Ints:
+        return np.array([host.state for host in self.hosts], np.int64)
+
+    def hosts_in(self, state: HostState) -> Mask:
+        if state.name not in self._columns:
+            self._columns[state.name] = self.states == state.value
+            self._columns[state.name].setflags(write=False)
+        mask: Mask = self._columns[state.name]
+        return mask
+
+    def with_hosts(self, changed: Mapping[int, HostRecord]) -> Self:
+        if not changed:
+            return self
+        return replace(self, hosts=tuple(changed.get(row, record) for row, record in enumerate(self.hosts)))

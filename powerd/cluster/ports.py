@@ -1,0 +1,108 @@
+"""What the controller needs from the world. Adapters and the simulated cluster provide it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from powerd.cluster.ledger import Ledger
+from powerd.cluster.records import Energy, Event, Request, Reservation, Sample, Supply
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import MoveRecord, Power
+from powerd.cluster.status import PoolStatus, VmStatus
+
+
+class Platform(Protocol):
+    """One pool. Built as `Platform(settings.for_pool(name), read_only=...)`, without any I/O.
+
+    Every call ends within a deadline, and raises PlatformError if it fails. All but `observe` run in worker
+    threads, beside one another. If it is read-only, every call that would change something raises.
+    """
+
+    @property
+    def migrates(self) -> bool:
+        """Whether it can move VMs."""
+
+    def observe(self, now: float) -> Snapshot:
+        """Never raises, and takes at most one read time-out: a host that does not answer is not `readable`."""
+
+    def occupants(self, host: str) -> list[str]:
+        """A fresh read of everything that is on the host or arriving there, in any state."""
+
+    def close_host(self, host: str) -> None:
+        """Keep new work off a host that is about to sleep."""
+
+    def open_host(self, host: str) -> None:
+        """Undo `close_host`, after a wake or when the sleep is called off. Safe to repeat."""
+
+    def migrate(self, move: MoveRecord, timeout: float) -> None:
+        """Returns when the VM is on the target. Aborts after `timeout` seconds."""
+
+    def recover(self, move: MoveRecord) -> bool:
+        """Tidy up after a move that a crash interrupted, and say whether the VM arrived. Safe to repeat."""
+
+    def switch_worker(self, host: str, vm_id: str, on: bool) -> None:
+        """Start or resume a VM, or ask it to shut down."""
+
+    def disconnect(self) -> None:
+        """Release connections and threads."""
+
+
+class PowerDriver(Protocol):
+    """One host's switch. Built as `Driver(host_settings)`, without any I/O.
+
+    Every call ends within a deadline, and raises PowerError if it fails. Commands only ask: they return before the
+    host has changed, and asking for the state that it is already in is no error.
+    """
+
+    def status(self) -> Power: ...
+
+    def power_on(self) -> None: ...
+
+    def shut_down(self) -> None:
+        """Gracefully."""
+
+    def cut_power(self) -> None: ...
+
+    def watts(self) -> float | None:
+        """None if it has no meter."""
+
+
+@dataclass(slots=True)
+class TickRecord:
+    """What one tick adds to the database for one pool. Whatever is None has not changed."""
+
+    time: float
+    host_names: tuple[str, ...]
+    ledger: Ledger | None = None
+    events: list[Event] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    supply: list[Supply] = field(default_factory=list)
+    energy: list[Energy] = field(default_factory=list)
+    status: PoolStatus | None = None
+    inventory: tuple[VmStatus, ...] | None = None
+    checkpoints: Mapping[str, bytes] = field(default_factory=dict)
+    """By name; each overwrites the one before."""
+
+
+class Store(Protocol):
+    """The database as the daemon uses it, in one mode. Every call raises StoreError if it fails."""
+
+    def leads(self) -> bool:
+        """Whether this process holds the controller's lock right now. Never raises; callable from any thread."""
+
+    def ledger(self, pool: str, host_names: Sequence[str]) -> Ledger:
+        """Host records follow the host's name, whichever pool it was in. An unknown host gets a new record."""
+
+    def history(self, pool: str, since: float) -> list[Sample]:
+        """Oldest first."""
+
+    def checkpoint(self, pool: str, name: str) -> bytes | None: ...
+
+    def requests(self) -> list[Request]:
+        """Those not yet handled, oldest first."""
+
+    def reservations(self, now: float) -> list[Reservation]:
+        """Those that have not ended."""
+
+    def save(self, records: Mapping[str, TickRecord], handled: Sequence[Request]) -> None:
+        """Commit a tick, by pool, in one durable transaction. Also applies retention from time to time."""

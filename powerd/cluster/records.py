@@ -1,0 +1,101 @@
+"""What passes through the database. Times are epoch seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from powerd.cluster.bookings import Booking
+
+
+class Sample(NamedTuple):
+    """A pool's mean demand over the forecast step that begins at `time`. Both modes share it."""
+
+    time: float
+    cpu: float
+    vcpus: float
+    memory_mib: float
+
+
+class Supply(NamedTuple):
+    """What was expected for that step, and what was provided in it. Figures are cores, and means over the step."""
+
+    time: float
+    forecast: float | None
+    low: float | None
+    high: float | None
+    capacity: float
+    hosts_on: float
+    unserved: float
+
+
+class Energy(NamedTuple):
+    """What one host used in part of the hour that begins at `time`. Parts of the same hour add up."""
+
+    time: float
+    host: str
+    wh: float
+    always_on_wh: float
+    """What it would have used with every host on and the load spread over them."""
+    seconds: float
+    """How much time this covers."""
+    on_seconds: float
+    measured_seconds: float
+    """For how much of it `wh` comes from the BMC's readings and not from the power curve."""
+
+
+EventKind = Literal[
+    "power_on",
+    "ready",
+    "drain",
+    "call_off",
+    "power_off",
+    "asleep",
+    "migrate",
+    "moved",
+    "worker",
+    "stays_on",  # a host's verdict changed
+    "noticed",  # someone else did something, or a host stopped or began answering
+    "request",
+    "failure",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A line of the log that is also kept in the database."""
+
+    time: float
+    pool: str
+    kind: EventKind
+    code: str
+    text: str
+    """The whole sentence."""
+    host: str | None = None
+    """For a move, its source."""
+    vm: str | None = None
+    target: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a command asks of the daemon."""
+
+    kind: Literal["pause", "resume", "wake", "hold_room", "proved", "imported"]
+    time: float
+    host: str | None = None
+    """None means the whole cluster."""
+    until: float | None = None
+    """The end of a pause (None: until resumed), of a wake's hold, or of held room."""
+    facts: Mapping[str, float] = field(default_factory=dict)
+    """`cores` and `memory_mib` of held room; `boot_seconds` of a proved cycle."""
+    id: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """A stored booking. With `every`, it applies in each such weekly window between its start and end."""
+
+    pool: str
+    booking: Booking
+    every: str | None = None
+    id: int | None = None

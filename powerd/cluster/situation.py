@@ -1,0 +1,87 @@
+"""Everything that a decision about one pool may depend on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from powerd.cluster.columns import Floats, Ints, Mask
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.ledger import Ledger
+from powerd.cluster.outlook import Outlook
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import HostState
+from powerd.settings.root import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Situation:
+    snapshot: Snapshot
+    outlook: Outlook
+    ledger: Ledger
+    settings: Settings
+    """As this pool sees them."""
+    fleet: Fleet
+    boot_seconds: Floats
+    """Each host's boot time: learnt from its boots, or as configured until it has had one."""
+    migrates: bool = True
+    """The platform can move VMs, and the settings allow it."""
+    fresh_sample: bool = True
+    """A forecast step ended since the last tick. Costly searches need not run otherwise."""
+
+    @property
+    def now(self) -> float:
+        return self.snapshot.time
+
+    @cached_property
+    def serving(self) -> Mask:
+        """On, answering and open to work, and not on its way to sleep."""
+        hosts = self.snapshot.hosts
+        return self.ledger.hosts_in(HostState.ON) & hosts.readable & ~hosts.closed
+
+    @cached_property
+    def staying(self) -> Mask:
+        """Serving now, or booting."""
+        return self.serving | self.ledger.hosts_in(HostState.BOOTING)
+
+    @cached_property
+    def paused(self) -> Mask:
+        return self.ledger.column("paused_until") > self.now
+
+    @cached_property
+    def receiving(self) -> Mask:
+        """May be given a VM."""
+        return self.serving & ~self.paused & (self.ledger.column("emptied_until") <= self.now)
+
+    @cached_property
+    def usable_cores(self) -> Floats:
+        """What powerd plans to fill."""
+        return self.snapshot.hosts.cores * self.settings.policy.max_cpu
+
+    @cached_property
+    def usable_mib(self) -> Floats:
+        """Without huge pages."""
+        return self.snapshot.hosts.memory_mib * self.settings.placement.memory_overcommit
+
+    @cached_property
+    def vm_load(self) -> Floats:
+        """Each VM's present claim on `usable_cores`: its CPU or its vCPUs, whichever capacity follows."""
+        vms = self.snapshot.vms
+        return vms.cpu if self.settings.forecast.follow == "cpu" else vms.vcpus * (vms.active | vms.waiting)
+
+    @cached_property
+    def load(self) -> float:
+        """The pool's present demand, in the measure that capacity follows."""
+        cpu, vcpus, _ = self.snapshot.demand
+        return cpu if self.settings.forecast.follow == "cpu" else vcpus
+
+    @cached_property
+    def destination(self) -> Ints:
+        """Each VM's host once all moves that are under way or queued have ended."""
+        vms = self.snapshot.vms
+        if not self.ledger.moves and not vms.incoming:
+            return vms.host
+        hosts = vms.host.copy()
+        hosts[list(vms.incoming)] = list(vms.incoming.values())
+        for move in self.ledger.moves.values():
+            if (row := vms.row_of.get(move.vm_id)) is not None:
+                hosts[row] = self.fleet.row_of[move.target]
+        return hosts

@@ -1,0 +1,161 @@
+"""One pool as its platform saw it, in read-only columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask, lock_columns
+from powerd.cluster.reasons import Reason
+
+
+class VmState(IntEnum):
+    ABSENT = 0  # a free row
+    WAITING = 1  # wants to run and has no host yet
+    RUNNING = 2
+    PAUSED = 3
+    SHUT_OFF = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Hosts:
+    """A row for each host of the pool, in the configured order. An unreadable host keeps its last figures."""
+
+    names: tuple[str, ...]
+    readable: Mask
+    """The platform answered for this host in this tick."""
+    cores: Floats
+    """0 for a host that has never been seen and has no configured size."""
+    memory_mib: Floats
+    """What VMs may use, after the host's reserve and without its huge pages."""
+    huge_mib: Floats
+    fixed_cpu: Floats
+    """Load that is not a listed VM's and cannot move: jobs, or the host's own work."""
+    fixed_mib: Floats
+    jobs: Ints
+    """Pieces of work other than listed VMs. A host with any is not empty."""
+    closed: Mask
+    """Someone other than powerd closed it to new work."""
+    runs_powerd: Mask
+    """The daemon runs on this host, or in one of its VMs."""
+    services: tuple[frozenset[str], ...]
+    """Its active storage pools and networks, which must be back before a woken host is ready."""
+    problems: Mapping[int, str] = field(default_factory=dict)
+    """Why a host is unreadable."""
+
+    def __post_init__(self) -> None:
+        lock_columns(self)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@dataclass(frozen=True, eq=False)
+class Vms:
+    """A row for each VM. It keeps its row while it exists; a row that is ABSENT may later go to another VM.
+
+    VMs of an unreadable host stay listed with their last figures. `ids` and `names` are the same objects from
+    one snapshot to the next for as long as they do not change.
+    """
+
+    ids: tuple[str, ...]
+    names: tuple[str, ...]
+    state: Ints
+    host: Ints
+    """NOWHERE while ABSENT or WAITING."""
+    vcpus: Floats
+    memory_mib: Floats
+    """As configured, not as resident."""
+    huge: Mask
+    """Its memory comes from huge pages."""
+    cpu: Floats
+    """Cores in use plus cores waited for; 0 unless it is RUNNING or WAITING. Always finite."""
+    autostart: Mask
+    kind: Ints
+    """VMs of one kind can run on the same hosts: the row of `barred` that applies."""
+    barred: tuple[Mapping[int, Reason], ...] = ({},)
+    """For each kind, the hosts that cannot take it and why: CPU model, storage, networks, a name in use."""
+    blockers: Mapping[int, Reason] = field(default_factory=dict)
+    """The VMs that cannot leave their host at all, with the cause."""
+    incoming: Mapping[int, int] = field(default_factory=dict)
+    """The other host on which a VM is also active, because it is migrating there."""
+    copies: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """Further hosts on which a VM is defined and shut off. Such a host is not empty."""
+
+    def __post_init__(self) -> None:
+        lock_columns(self)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return {self.ids[row]: row for row in np.flatnonzero(self.state != VmState.ABSENT).tolist()}
+
+    @cached_property
+    def active(self) -> Mask:
+        """Holding memory on a host."""
+        return np.asarray((self.state == VmState.RUNNING.value) | (self.state == VmState.PAUSED.value))
+
+    @cached_property
+    def waiting(self) -> Mask:
+        return np.asarray(self.state == VmState.WAITING.value)
+
+
+def no_vms() -> Vms:
+    ints, floats, mask = np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.bool_)
+    return Vms((), (), ints, ints, floats, floats, mask, floats, mask, ints)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    time: float
+    hosts: Hosts
+    vms: Vms = field(default_factory=no_vms)
+    divisible_cpu: float = 0.0
+    """Demand that spreads freely over the serving hosts, as in a trace of totals."""
+    divisible_mib: float = 0.0
+    bookings: tuple[Booking, ...] = ()
+    """Work that the platform knows is coming, such as queued jobs."""
+    measured: bool = True
+    """False while CPU figures are placeholders, as on a first read of counters. No sample is recorded then."""
+
+    def per_host(self, values: Floats | Mask) -> Floats:
+        """Sums a VM column by host."""
+        return np.bincount(self.vms.host - NOWHERE, values, len(self.hosts) + 1)[1:].astype(np.float64, copy=False)
+
+    @cached_property
+    def host_cpu(self) -> Floats:
+        """Demand on each host, without divisible load."""
+        return self.hosts.fixed_cpu + self.per_host(self.vms.cpu) if len(self.vms) else self.hosts.fixed_cpu
+
+    @cached_property
+    def host_mib(self) -> Floats:
+        """Memory in use on each host, huge pages included."""
+        if not len(self.vms):
+            return self.hosts.fixed_mib
+        return self.hosts.fixed_mib + self.per_host(self.vms.memory_mib * self.vms.active)
+
+    @cached_property
+    def occupants(self) -> Ints:
+        """How many VMs, in any state, and jobs each host has. Only a host with none is empty."""
+        if not len(self.vms):
+            return self.hosts.jobs
+        counts = self.hosts.jobs + np.bincount(self.vms.host - NOWHERE, minlength=len(self.hosts) + 1)[1:]
+        for host in (*self.vms.incoming.values(), *(host for hosts in self.vms.copies.values() for host in hosts)):
+            counts[host] += 1
+        return counts
+
+    @cached_property
+    def demand(self) -> tuple[float, float, float]:
+        """The pool's total CPU, allocated vCPUs and memory. Waiting VMs and those of unreadable hosts count."""
+        cpu = self.divisible_cpu + float(self.hosts.fixed_cpu.sum())
+        mib = self.divisible_mib + float(self.hosts.fixed_mib.sum())
+        if not len(self.vms):
+            return cpu, cpu, mib
+        counted = self.vms.active | self.vms.waiting
+        vms = self.vms
+        return cpu + float(vms.cpu.sum()), cpu + float(vms.vcpus @ counted), mib + float(vms.memory_mib @ counted)

@@ -1,0 +1,89 @@
+"""What powerd remembers about each host and each move."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+
+class Power(Enum):
+    ON = "on"
+    OFF = "off"
+    UNKNOWN = "unknown"
+    """The driver has no way to tell, or the host is between states."""
+
+
+class HostState(IntEnum):
+    UNKNOWN = 0  # cannot be read, and powerd did not cause that
+    ON = 1
+    DRAINING = 2
+    STOPPING = 3
+    ASLEEP = 4  # off, and powerd may wake it
+    BOOTING = 5
+    OFF = 6  # someone else switched it off
+    QUARANTINED = 7  # it failed to wake; tried again after a back-off
+    STUCK = 8  # it ignored a shutdown, and may yet go down
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+# The states in which a host may be down because of powerd.
+OURS = frozenset({HostState.STOPPING, HostState.ASLEEP, HostState.BOOTING, HostState.QUARANTINED, HostState.STUCK})
+
+
+@dataclass(frozen=True, slots=True)
+class HostRecord:
+    state: HostState = HostState.UNKNOWN
+    since: float = 0.0
+    """When it entered this state."""
+    switched_at: float = 0.0
+    """When it last came up or began to shut down. Minimum on and off times count from here."""
+    cores: float = 0.0
+    """Its size when last seen, for when the daemon restarts while it sleeps."""
+    memory_mib: float = 0.0
+    huge_mib: float = 0.0
+    services: frozenset[str] = frozenset()
+    """The storage pools and networks that it had before it slept."""
+    boots: int = 0
+    boot_seconds: tuple[float, ...] = ()
+    """Its latest observed boots."""
+    wakeable: bool = False
+    """Its power driver answered when last asked or, if that cannot tell, `proved` holds."""
+    proved: bool = False
+    """`doctor --cycle` saw it sleep and wake."""
+    failures: int = 0
+    """Failed wakes since it last came up."""
+    setbacks: int = 0
+    """Vetoes and failed shutdowns since it last went to sleep. They lengthen its back-off."""
+    retry_at: float = 0.0
+    """Until then it is not woken again, if QUARANTINED, nor put to sleep, if ON."""
+    problem: str = ""
+    """What last went wrong."""
+    paused_until: float = 0.0
+    """Until then powerd neither switches it nor moves VMs to or from it."""
+    held_until: float = 0.0
+    """Until then it must be on."""
+    emptied_until: float = 0.0
+    """Someone is moving VMs off it by hand. Until then it receives none."""
+
+
+@dataclass(frozen=True, slots=True)
+class MoveRecord:
+    """A migration that is under way, or that waits its turn in a drain."""
+
+    vm_id: str
+    vm_name: str
+    source: str
+    target: str
+    autostart: bool
+    live: bool
+    """False for a shut-off VM."""
+    memory_mib: float
+    started: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cooldown:
+    until: float
+    firm: bool = False
+    """After a failed move or one by hand: not even a shortage moves the VM."""

@@ -1,0 +1,69 @@
+"""What the daemon publishes after each tick, for commands and the dashboard to read."""
+
+from dataclasses import dataclass
+
+from powerd.cluster.bookings import Booking
+
+
+@dataclass(frozen=True, slots=True)
+class HostStatus:
+    name: str
+    state: str
+    since: float
+    cores: float
+    memory_mib: float
+    cpu: float
+    used_mib: float
+    vms: int
+    watts: float
+    boot_seconds: float
+    why: str
+    """Why it is in this state; for a running host, why it is still on."""
+    paused_until: float | None = None
+    held_until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class VmStatus:
+    name: str
+    id: str
+    host: str | None
+    """Where it really is, in either mode."""
+    state: str
+    vcpus: float
+    memory_mib: float
+    stays: str | None = None
+    """Why it cannot move."""
+    shadow_host: str | None = None
+    """In dry-run, where it would be, if that differs."""
+
+
+@dataclass(frozen=True, slots=True)
+class ForecastPoint:
+    time: float
+    forecast: float
+    low80: float
+    high80: float
+    low95: float
+    high95: float
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    pool: str
+    time: float
+    interval: float
+    """Seconds until the next tick is due."""
+    sentence: str
+    cpu: float
+    vcpus: float
+    memory_mib: float
+    capacity_cores: float
+    capacity_mib: float
+    samples: int
+    model: str
+    forecast: tuple[ForecastPoint, ...]
+    hosts: tuple[HostStatus, ...]
+    under_way: tuple[str, ...]
+    bookings: tuple[Booking, ...]
+    paused_until: float | None = None

@@ -1,0 +1,1 @@
+"""The tick, the host life cycle and the workers that act."""

@@ -1,0 +1,25 @@
+"""Errors that reach the user as a sentence, never as a traceback."""
+
+
+class PowerdError(Exception):
+    """Something failed. The message names the cause and holds no secret."""
+
+    exit_status = 1
+
+
+class BadInputError(PowerdError):
+    """A file, setting or argument is wrong."""
+
+    exit_status = 2
+
+
+class PlatformError(PowerdError):
+    """A host or scheduler did not answer, or refused."""
+
+
+class PowerError(PowerdError):
+    """A power driver did not answer, or refused."""
+
+
+class StoreError(PowerdError):
+    """The database cannot be read or written."""

@@ -1,0 +1,1 @@
+"""Traces, fleets and other tables, read as people save them."""

@@ -1,0 +1,1 @@
+"""Demand forecasts with calibrated bands."""

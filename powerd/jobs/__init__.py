@@ -1,0 +1,1 @@
+"""Planned work: reservations, run-time estimates and workflow planning."""

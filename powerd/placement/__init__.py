@@ -1,0 +1,1 @@
+"""Which host a VM should run on."""

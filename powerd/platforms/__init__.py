@@ -1,0 +1,1 @@
+"""Adapters that read a cluster, and move and drain its work."""

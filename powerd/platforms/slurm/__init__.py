@@ -1,0 +1,1 @@
+"""Compute nodes, through Slurm."""

@@ -1,0 +1,26 @@
+"""Finds plug-ins by name. The built-in ones are registered in the same way as a third party's."""
+
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from typing import Any, Literal
+
+from powerd.errors import BadInputError
+from powerd.spelling import suggest
+
+Kind = Literal["strategies", "selectors", "scorers", "platforms", "power"]
+
+
+@cache
+def _installed(kind: Kind) -> EntryPoints:
+    return entry_points(group=f"powerd.{kind}")
+
+
+def names(kind: Kind) -> list[str]:
+    return sorted(_installed(kind).names)
+
+
+def load(kind: Kind, name: str) -> Any:
+    """The class that is registered under `name`."""
+    if name not in names(kind):
+        raise BadInputError(f"{name!r} is not among the installed {kind}; {suggest(name, names(kind))}")
+    return _installed(kind)[name].load()

@@ -1,0 +1,33 @@
+"""What a strategy asks for."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Capacity, in usable cores and MiB, before the floor and spare hosts are added."""
+
+    cores: float
+    """Wake hosts until this much is on or booting."""
+    keep_cores: float
+    """Put hosts to sleep only while this much stays on. At least `cores`."""
+    memory_mib: float
+    keep_mib: float
+    reason: Reason
+    """Reads on as in "would power off kvm3: REASON, 64 stay on"."""
+    empty_hosts: int = 0
+    """Also keep this many hosts on with nothing on them."""
+    consolidate: bool = True
+    """Whether hosts may be drained to save power. If not, only those that are already empty sleep."""
+    weigh_moves: bool = True
+    """Whether a drain must be expected to pay for its moves. If not, it is enough that the VMs fit."""
+
+
+class Strategy(Protocol):
+    """Built without arguments, and keeps no state."""
+
+    def need(self, situation: Situation) -> Need: ...

@@ -1,0 +1,1 @@
+"""Adapters that switch hosts on and off."""

@@ -1,0 +1,1 @@
+"""What the database says about the past, in words and figures."""

@@ -1,0 +1,1 @@
+"""The configuration: its models, units and loading."""

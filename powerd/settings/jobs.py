@@ -1,0 +1,7 @@
+"""The `jobs` section."""
+
+from powerd.settings.section import Section
+
+
+class JobSettings(Section):
+    pass

@@ -1,0 +1,44 @@
+"""The `policy` section."""
+
+from pydantic import Field
+
+from powerd.settings.section import Section
+from powerd.settings.units import Seconds
+
+
+class PolicySettings(Section):
+    strategy: str = "forecast"
+    """How much capacity to keep: `forecast`, `threshold`, `n-backup`, `just-in-time` or `always-on`."""
+
+    selector: str = "efficiency"
+    """Which hosts sleep and wake first: `efficiency`, `best-fit`, `round-robin` or `random`."""
+
+    risk: float = Field(default=1.0, ge=0.01, le=100)
+    """The balance between saving and risk. 2 accepts about twice the chance of a CPU shortage, 0.5 about half."""
+
+    min_hosts: int = Field(default=1, ge=0)
+    """The fewest hosts that stay on."""
+
+    spare_hosts: int = Field(default=1, ge=0)
+    """Keep room, in CPU and memory, to lose this many of the largest running hosts."""
+
+    max_cpu: float = Field(default=0.9, gt=0, le=1)
+    """The share of a host's cores that powerd plans to fill."""
+
+    migrate: bool = True
+    """Whether VMs may be moved. If not, only hosts that are already empty sleep."""
+
+    min_on: Seconds | None = None
+    """A host stays on for at least this long. Unset: three forecast steps."""
+
+    min_off: Seconds | None = None
+    """A host stays off for at least this long, unless there is a real shortage. Unset: one forecast step."""
+
+    vm_cooldown: Seconds | None = None
+    """A VM stays put for this long after a move, unless its host is short of CPU. Unset: six forecast steps."""
+
+    backup_hosts: int = Field(default=1, ge=0)
+    """How many empty hosts the `n-backup` strategy keeps on."""
+
+    seed: int = 0
+    """The seed of the `random` selector."""

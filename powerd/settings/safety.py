@@ -1,0 +1,74 @@
+"""The `limits`, `timeouts` and `hooks` sections."""
+
+from pydantic import Field
+
+from powerd.settings.section import Section
+from powerd.settings.units import Seconds
+
+
+class LimitSettings(Section):
+    boots: int | None = Field(default=None, ge=1)
+    """Hosts of a pool that boot at once, unless there is a real shortage. Unset: half the pool, at least 2."""
+
+    boots_per_rack: int = Field(default=8, ge=1)
+    """Hosts of one `rack` that boot at once, even in a shortage, so that no breaker trips."""
+
+    drains: int | None = Field(default=None, ge=1)
+    """Hosts of a pool that are being emptied of VMs at once. Unset: a tenth of the pool, at least 2."""
+
+    shutdowns: int | None = Field(default=None, ge=1)
+    """Hosts of a pool that shut down at once. Unset: half the pool, at least 2."""
+
+    migrations: int | None = Field(default=None, ge=1)
+    """Migrations under way in a pool. Unset: half the number of hosts, at least 2."""
+
+    migrations_per_host: int = Field(default=2, ge=1)
+    """Migrations into or out of one host at once."""
+
+    failed_wakes: int = Field(default=3, ge=1)
+    """After this many failed wakes in a pool nothing more is powered off, until those hosts are back."""
+
+
+class TimeoutSettings(Section):
+    read: Seconds = Field(default=10, gt=0)
+    """How long a host may take to answer before it counts as unknown."""
+
+    migration: Seconds | None = Field(default=None, gt=0)
+    """When to abort a migration. Unset: 2 minutes plus 20 seconds for each GiB."""
+
+    boot: Seconds | None = Field(default=None, gt=0)
+    """When a wake has failed. Unset: twice the host's boot time plus 30 seconds."""
+
+    shutdown: Seconds | None = Field(default=None, gt=0)
+    """When a host has ignored a shutdown. Unset: four times its shutdown time plus 30 seconds."""
+
+
+class Hook(Section):
+    command: tuple[str, ...] = Field(min_length=1)
+    """The program and its arguments. No shell reads them; the facts arrive in POWERD_* environment variables."""
+
+    timeout: Seconds = Field(default=30, gt=0)
+    """When to kill it and count it as failed."""
+
+
+class HookSettings(Section):
+    before_sleep: tuple[Hook, ...] = ()
+    """Run before a power-off. One that fails or times out vetoes it."""
+
+    before_move: tuple[Hook, ...] = ()
+    """Run before a migration. One that fails or times out vetoes it."""
+
+    ready: tuple[Hook, ...] = ()
+    """A woken host gets work only once these succeed."""
+
+    after_move: tuple[Hook, ...] = ()
+    """Run when a VM has moved."""
+
+    after_sleep: tuple[Hook, ...] = ()
+    """Run when a host is off."""
+
+    after_wake: tuple[Hook, ...] = ()
+    """Run when a woken host is ready."""
+
+    on_failure: tuple[Hook, ...] = ()
+    """Run when a wake, a shutdown or a migration has failed."""

@@ -1,0 +1,7 @@
+"""The `slurm` section."""
+
+from powerd.settings.section import Section
+
+
+class SlurmSettings(Section):
+    pass

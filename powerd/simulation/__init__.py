@@ -1,0 +1,1 @@
+"""The simulated cluster, and replays of traces on it."""

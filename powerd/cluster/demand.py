@@ -17,6 +17,21 @@ class Bands:
     high95: Floats
 
 
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What is worth having on, given the forecast and the prices of waste, shortage and boots."""
+
+    cores: float
+    """Worth waking hosts for."""
+    keep_cores: float
+    """Worth keeping on, because a shorter sleep would not repay the boot. At least `cores`."""
+    memory_mib: float
+    keep_mib: float
+    until: float
+    confidence: float
+    """The estimated chance, for each step up to `until`, that demand is at most `cores`."""
+
+
 @dataclass(frozen=True, eq=False)
 class DemandOutlook:
     samples: int
@@ -34,3 +49,5 @@ class DemandOutlook:
     """The starts of the latest samples, oldest first, reaching back at least a day if there are that many."""
     recent_cpu: Floats
     recent_mib: Floats
+    capacity: Capacity | None = None
+    """None until there is a sample."""

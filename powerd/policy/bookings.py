@@ -1,0 +1,137 @@
+"""Adds booked capacity to what a strategy asks for, early enough for hosts to be up when a window opens."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.columns import Floats
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+from powerd.policy.need import Need
+
+_BOOT_MARGIN = 1.25
+
+
+class _Claim(NamedTuple):
+    """What one booking still needs."""
+
+    start: float
+    end: float
+    label: str
+    cores: float
+    memory_mib: float
+    hosts: int
+
+
+def with_bookings(need: Need, situation: Situation) -> Need:
+    """`need` plus the most that is booked at any one moment from now until hosts could have booted."""
+    if not situation.outlook.bookings:
+        return need
+    now = situation.now
+    wake_by = now + booking_lead(situation)
+    # A host that would be woken again before it has had its rest is better left on.
+    keep_by = wake_by + float(situation.fleet.shutdown_seconds.max(initial=0)) + situation.settings.min_off
+    near = [booking for booking in situation.outlook.bookings if booking.start <= keep_by and now < booking.end]
+    claims = [claim for claim in _claims(near, situation) if claim.cores or claim.memory_mib or claim.hosts]
+    if not claims:
+        return need
+    cores, mib, hosts = _peak([claim for claim in claims if claim.start <= wake_by])
+    keep_cores, keep_mib, keep_hosts = _peak(claims)
+    host_cores, host_mib = _host_size(situation)
+    return replace(
+        need,
+        cores=need.cores + cores,
+        keep_cores=need.keep_cores + keep_cores + (keep_hosts - hosts) * host_cores,
+        memory_mib=need.memory_mib + mib,
+        keep_mib=need.keep_mib + keep_mib + (keep_hosts - hosts) * host_mib,
+        empty_hosts=need.empty_hosts + round(hosts),
+        reason=_reason(need.reason, claims, keep_cores, keep_mib, round(keep_hosts)),
+    )
+
+
+def booking_lead(situation: Situation) -> float:
+    """How long before a booking its hosts must be woken. The limits on boots may spread them over several waves."""
+    settings, pool_size = situation.settings, len(situation.fleet.names)
+    host_cores, host_mib = _host_size(situation)
+    cores, mib, hosts = _peak(
+        [
+            _Claim(b.start, b.end, b.label, b.cores, b.memory_mib, b.whole_hosts + len(b.named_hosts) * (not b.cores))
+            for b in situation.outlook.bookings
+        ]
+    )
+    wanted = min(pool_size, ceil(hosts + max(cores / (host_cores or np.inf), mib / (host_mib or np.inf))))
+    largest_rack = max(Counter(filter(None, situation.fleet.racks)).values(), default=0)
+    waves = max(
+        1,
+        ceil(wanted / (settings.limits.boots or max(2, pool_size // 2))),
+        ceil(min(wanted, largest_rack) / settings.limits.boots_per_rack),
+    )
+    boot = _BOOT_MARGIN * float(situation.boot_seconds.max(initial=0))
+    return waves * (boot + settings.interval) + settings.interval
+
+
+def _claims(bookings: Sequence[Booking], situation: Situation) -> list[_Claim]:
+    """Work that has started is in the strategy's figure already, so demand that came since an opening uses it up."""
+    queued = set(situation.snapshot.bookings)  # these leave the queue when they start
+    host_cores, host_mib = _host_size(situation)
+    claims, spent_cores, spent_mib = [], 0.0, 0.0
+    # Latest first: an earlier booking can also account for demand that came before the later one opened.
+    for booking in sorted(bookings, key=lambda booking: -booking.start):
+        cores, mib, hosts = booking.cores, booking.memory_mib, booking.whole_hosts
+        if booking.start <= situation.now and booking not in queued:
+            grown_cores, grown_mib = _growth_since(booking.start, situation)
+            new_cores, new_mib = max(0.0, grown_cores - spent_cores), max(0.0, grown_mib - spent_mib)
+            if new_mib > 0 or new_cores > host_cores / 2:
+                # Its hosts are no longer empty. From here on they count as capacity, or more would be woken.
+                cores, mib, hosts = cores + hosts * host_cores, mib + hosts * host_mib, 0
+            used_cores, used_mib = min(cores, new_cores), min(mib, new_mib)
+            cores, mib = cores - used_cores, mib - used_mib
+            spent_cores, spent_mib = spent_cores + used_cores, spent_mib + used_mib
+        claims.append(_Claim(booking.start, booking.end, booking.label, cores, mib, hosts))
+    return claims[::-1]
+
+
+def _growth_since(moment: float, situation: Situation) -> tuple[float, float]:
+    """How far cores and memory are above the last whole sample before then, or else the oldest that is known."""
+    demand = situation.outlook.demand
+    if not len(demand.recent_times):
+        return 0.0, 0.0
+    row = max(0, int(np.searchsorted(demand.recent_times, moment - situation.settings.forecast.step, "right")) - 1)
+    grown_mib = situation.snapshot.demand[2] - float(demand.recent_mib[row])
+    return situation.load - float(demand.recent_cpu[row]), round(grown_mib)
+
+
+def _peak(claims: Sequence[_Claim]) -> tuple[float, float, float]:
+    """The most cores, memory and hosts that are claimed at once. Claims that follow one another do not add up."""
+    if not claims:
+        return 0.0, 0.0, 0.0
+    sizes: Floats = np.array([(claim.cores, claim.memory_mib, claim.hosts) for claim in claims], np.float64)
+    ends_then_starts = np.argsort([claim.end for claim in claims] + [claim.start for claim in claims], kind="stable")
+    cores, mib, hosts = np.concatenate([-sizes, sizes])[ends_then_starts].cumsum(axis=0).max(axis=0).tolist()
+    return cores, mib, hosts
+
+
+def _host_size(situation: Situation) -> tuple[float, float]:
+    """The usable cores and memory of an average host."""
+    known = max(1, int(np.count_nonzero(situation.usable_cores)))
+    return float(situation.usable_cores.sum()) / known, float(situation.usable_mib.sum()) / known
+
+
+def _reason(need: Reason, claims: Sequence[_Claim], cores: float, mib: float, hosts: int) -> Reason:
+    sizes = (("{cores:n} cores", cores), ("{mib:mib}", mib), ("{hosts:count whole host}", hosts))
+    amounts = " and ".join(words for words, amount in sizes if amount)
+    return Reason(
+        "booked",
+        "{need}, plus " + amounts + " booked from {start:clock} for {labels:names}",
+        need=need,
+        cores=cores,
+        mib=mib,
+        hosts=hosts,
+        start=claims[0].start,
+        labels=list(dict.fromkeys(claim.label for claim in claims)),
+    )

@@ -1,12 +1,14 @@
 """Everything that a decision about one pool may depend on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from powerd.cluster.columns import Floats, Ints, Mask
 from powerd.cluster.fleet import Fleet
 from powerd.cluster.ledger import Ledger
 from powerd.cluster.outlook import Outlook
+from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import Snapshot
 from powerd.cluster.states import HostState
 from powerd.settings.root import Settings
@@ -26,6 +28,10 @@ class Situation:
     """The platform can move VMs, and the settings allow it."""
     fresh_sample: bool = True
     """A forecast step ended since the last tick. Costly searches need not run otherwise."""
+    trouble: Reason | None = None
+    """The controller's own reason to allow only wakes: a failing database, or a clock that jumped."""
+    other_boots: Mapping[str, int] = field(default_factory=dict)
+    """Hosts of other pools that are booting, by rack."""
 
     @property
     def now(self) -> float:
@@ -39,8 +45,8 @@ class Situation:
 
     @cached_property
     def staying(self) -> Mask:
-        """Serving now, or booting."""
-        return self.serving | self.ledger.hosts_in(HostState.BOOTING)
+        """Serving now, or booting. A host that failed its last wake is not counted on."""
+        return self.serving | (self.ledger.hosts_in(HostState.BOOTING) & (self.ledger.column("failures") == 0))
 
     @cached_property
     def paused(self) -> Mask:

@@ -1,0 +1,81 @@
+"""What commands print. Names from users' systems stay text: they are never read as markup or terminal codes."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from powerd.cluster.reasons import printable
+from powerd.errors import BadInputError
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_plain(value), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return _plain(asdict(value))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with ">" aligns its column to the right. Nothing is cut or wrapped, so grep works."""
+    lines = [[header.removeprefix(">") for header in headers], *([printable(str(c)) for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligners = [str.rjust if header.startswith(">") else str.ljust for header in headers]
+    for line in lines:
+        print("  ".join(align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True)).rstrip())
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    width = max(map(len, facts))
+    for label, value in facts.items():
+        print(f"{label:<{width}}  {printable(str(value))}")
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the amount done. A bar on a terminal; otherwise a line for each quarter."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    shown = 0
+
+    def show(done: int) -> None:
+        nonlocal shown
+        if (quarter := 4 * done // max(1, total)) > shown:
+            shown = quarter
+            print(f"{label}: {25 * quarter}%", file=sys.stderr)
+
+    yield show
+
+
+def writable(path: Path | None, *inputs: Path | None) -> Path | None:
+    """Refuses an output file before the work that would be lost, and one that would overwrite an input."""
+    if path is None:
+        return None
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in inputs):
+        raise BadInputError(f"{path} is also an input; choose another name for the output")
+    try:
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror}") from error
+    return path

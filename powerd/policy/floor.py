@@ -1,0 +1,91 @@
+"""The least that stays on, whatever the forecast says."""
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, Ints, Mask
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+
+_ROUNDING = 1e-9
+
+
+def floor_breach(situation: Situation, staying: Mask, destination: Ints) -> Reason | None:
+    """Why the `staying` hosts would be too few, with each VM on its `destination`."""
+    policy = situation.settings.policy
+    count, spares = int(np.count_nonzero(staying)), policy.spare_hosts
+    if count < policy.min_hosts:
+        return Reason("min-hosts", "min_hosts is {least}", least=policy.min_hosts)
+    if count < spares:
+        return Reason("spare-hosts", "spare_hosts is {spares}", spares=spares)
+    loss = Reason("loss", " after losing {n:count host}", n=spares) if spares else ""
+    cores = _without_largest(situation.usable_cores[staying], spares)
+    if situation.load > cores + _ROUNDING:
+        template = "{load:n} cores are in use, and {left:n} would be left{loss}"
+        return Reason("floor-cpu", template, load=situation.load, left=cores, loss=loss)
+    mib = _without_largest((situation.usable_mib + situation.snapshot.hosts.huge_mib)[staying], spares)
+    if (used := situation.snapshot.demand[2]) > mib + _ROUNDING:
+        template = "{used:mib} of memory is in use, and {left:mib} would be left{loss}"
+        return Reason("floor-memory", template, used=used, left=mib, loss=loss)
+    if spares and situation.snapshot.vms.active.any():
+        return _stranded_vm(situation, staying, destination)
+    return None
+
+
+def _without_largest(sizes: Floats, count: int) -> float:
+    return float(np.sort(sizes)[:-count].sum() if count else sizes.sum())
+
+
+def _stranded_vm(situation: Situation, staying: Mask, destination: Ints) -> Reason | None:
+    """Sums can fit where VMs do not, so restart the lost hosts' VMs on paper, largest first."""
+    hosts, vms = situation.snapshot.hosts, situation.snapshot.vms
+    active = np.flatnonzero(vms.active)
+    home, mib, huge = destination[active], vms.memory_mib[active], vms.huge[active]
+
+    def by_host(values: Floats) -> Floats:
+        return np.bincount(home, values, len(hosts)).astype(np.float64, copy=False)
+
+    used_mib, used_cpu = by_host(mib), by_host(situation.vm_load[active])
+    largest_vm = np.zeros(len(hosts))
+    np.maximum.at(largest_vm, home, mib)
+    room = np.stack(
+        [
+            hosts.cores - hosts.fixed_cpu - used_cpu,
+            situation.usable_mib - hosts.fixed_mib - by_host(mib * ~huge),
+            hosts.huge_mib - by_host(mib * huge),
+        ]
+    )
+    # Among hosts of one size, the fullest and the one with the largest VM are the hardest to replace.
+    size_mib = hosts.memory_mib + hosts.huge_mib
+    rankings = ((used_mib, size_mib), (largest_vm, size_mib), (used_cpu, hosts.cores))
+    spares = situation.settings.policy.spare_hosts
+    for lost in sorted({tuple(sorted(np.lexsort((*keys, staying))[-spares:].tolist())) for keys in rankings}):
+        survivors = staying.copy()
+        survivors[list(lost)] = False
+        homeless = _first_homeless(situation, active[np.isin(home, lost)], survivors, room.copy())
+        if homeless is not None:
+            template = "{vm} would fit nowhere if {lost:names} failed"
+            return Reason("floor-fit", template, vm=vms.names[homeless], lost=[hosts.names[host] for host in lost])
+    return None
+
+
+def _first_homeless(situation: Situation, displaced: Ints, survivors: Mask, room: Floats) -> int | None:
+    vms, cores = situation.snapshot.vms, situation.snapshot.hosts.cores
+    for vm in displaced[np.argsort(-vms.memory_mib[displaced], kind="stable")].tolist():
+        memory = room[2 if vms.huge[vm] else 1]
+        barred = vms.barred[vms.kind[vm]]
+        possible = np.ones(len(cores), np.bool_)
+        possible[[*barred, vms.host[vm]]] = False
+        sizes = situation.snapshot.hosts.huge_mib if vms.huge[vm] else situation.usable_mib
+        if vm in vms.blockers or not (possible & (sizes >= vms.memory_mib[vm])).any():
+            continue  # no host that powerd could keep on would help this VM
+        possible[vms.host[vm]] = True
+        load = min(situation.vm_load[vm], cores.max())
+        fits = survivors & possible & (memory >= vms.memory_mib[vm] - _ROUNDING)
+        if not fits.any():
+            return int(vm)
+        # The sums have shown that there is CPU enough, so a VM that is short of it still restarts.
+        unhurried = fits & (room[0] >= load)
+        target = int(np.where(unhurried if unhurried.any() else fits, memory, np.inf).argmin())
+        memory[target] -= vms.memory_mib[vm]
+        room[0, target] -= load
+    return None

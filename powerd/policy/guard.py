@@ -1,0 +1,179 @@
+"""The last word on every plan. Whatever a strategy, selector or scorer asks for, only what passes here is done."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from powerd.cluster.actions import Action, CallOff, Drain, Move, Sleep, SwitchWorker, Wake
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+from powerd.cluster.states import HostState
+from powerd.placement.filters import broken_rule
+from powerd.policy import rules
+from powerd.policy.floor import floor_breach
+from powerd.policy.tally import Tally
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    released: tuple[Action, ...] = ()
+    refused: tuple[tuple[Action, Reason], ...] = ()
+
+
+def release(situation: Situation, actions: Iterable[Action]) -> Ruling:
+    """Each action is judged as if those released before it had been done."""
+    queue = deque([*_lapsed_drains(situation), *actions])
+    if not queue:
+        return Ruling()
+    tally = Tally(situation)
+    released: list[Action] = []
+    refused: list[tuple[Action, Reason]] = []
+    while queue:
+        action = queue.popleft()
+        if objection := next(filter(None, (check(tally, action) for check in CHECKS[type(action)])), None):
+            refused.append((action, objection))
+            continue
+        tally.count(action)
+        released.append(action)
+        if isinstance(action, Drain):
+            why = Reason("drain", "to empty {host}", host=situation.fleet.names[action.host])
+            queue.extend(Move(vm, target, why) for vm, target in action.route.items())
+    return Ruling(tuple(released), tuple(refused))
+
+
+def _lapsed_drains(situation: Situation) -> list[CallOff]:
+    """A drain ends as soon as it could no longer begin, whether or not the planner notices."""
+    draining = situation.ledger.hosts_in(HostState.DRAINING).nonzero()[0].tolist()
+    obstacles = ((host, rules.freeze(situation) or rules.sleep_obstacle(situation, host)) for host in draining)
+    return [CallOff(host, obstacle) for host, obstacle in obstacles if obstacle]
+
+
+def _unless(holds: object, code: str, words: str) -> Reason | None:
+    return None if holds else Reason(code, words)
+
+
+def pool_not_frozen(tally: Tally, _: Sleep | Drain) -> Reason | None:
+    return tally.freeze
+
+
+def host_may_sleep(tally: Tally, action: Sleep | Drain) -> Reason | None:
+    if action.host in tally.switched or tally.arrivals[action.host]:
+        return Reason("taken", "it has just been given something else to do")
+    return None if tally.may_sleep[action.host] else rules.sleep_obstacle(tally.situation, action.host)
+
+
+def host_is_empty(tally: Tally, action: Sleep) -> Reason | None:
+    return _unless(not tally.situation.snapshot.occupants[action.host], "not-empty", "it is not empty")
+
+
+def floor_holds(tally: Tally, action: Sleep | Drain) -> Reason | None:
+    staying, destination = tally.serving.copy(), tally.destination
+    staying[action.host] = False
+    if isinstance(action, Drain):
+        destination = destination.copy()
+        destination[list(action.route)] = list(action.route.values())
+    return floor_breach(tally.situation, staying, destination)
+
+
+def shutdown_slot(tally: Tally, _: Sleep) -> Reason | None:
+    return _unless(tally.free.shutdowns > 0, "limit", "too many hosts are shutting down")
+
+
+def drain_slot(tally: Tally, action: Drain) -> Reason | None:
+    return _unless(tally.free.drains > 0 and tally.serving[action.host], "limit", "too many hosts are draining")
+
+
+def every_vm_can_go(tally: Tally, action: Drain) -> Reason | None:
+    snapshot = tally.situation.snapshot
+    residents = np.flatnonzero(snapshot.vms.host == action.host).tolist()
+    if sorted(action.route) != residents or snapshot.occupants[action.host] != len(residents):
+        return Reason("partial-drain", "not everything on it has somewhere to go")
+    trial = tally.trial()
+    for vm, target in action.route.items():
+        move = Move(vm, target, action.reason)
+        if objection := vm_may_move(trial, move) or target_takes_vm(trial, move) or memory_fits(trial, move):
+            return objection
+        trial.reroute(vm, target)
+    return None
+
+
+def vm_may_move(tally: Tally, action: Move) -> Reason | None:
+    if action.vm not in tally.moving and tally.may_move(action.urgent)[action.vm]:
+        return None
+    vms = tally.situation.snapshot.vms
+    cause = rules.halt(tally.situation) or vms.blockers.get(action.vm) or "it is moving, or has just moved"
+    return Reason("cannot-move", "{vm} cannot move: {cause}", vm=vms.names[action.vm], cause=cause)
+
+
+def target_takes_vm(tally: Tally, action: Move) -> Reason | None:
+    situation, vms = tally.situation, tally.situation.snapshot.vms
+    if action.target == vms.host[action.vm] or not (situation.receiving & tally.serving)[action.target]:
+        return Reason("target-closed", "{host} takes no VMs", host=situation.fleet.names[action.target])
+    barred = vms.barred[vms.kind[action.vm]].get(action.target)
+    return barred or broken_rule(situation, tally.destination, action.vm, action.target)
+
+
+def memory_fits(tally: Tally, action: Move) -> Reason | None:
+    return _unless(tally.fits_in_the_end(action.vm, action.target), "no-memory", "the target lacks the memory")
+
+
+def memory_is_free_now(tally: Tally, action: Move) -> Reason | None:
+    return _unless(tally.fits_now(action.vm, action.target), "limit", "a VM has yet to leave the target")
+
+
+def migration_slot(tally: Tally, action: Move) -> Reason | None:
+    busiest = max(tally.traffic[int(tally.situation.snapshot.vms.host[action.vm])], tally.traffic[action.target])
+    free = tally.free.migrations > 0 and busiest < tally.situation.settings.limits.migrations_per_host
+    return _unless(free, "limit", "too many VMs are moving")
+
+
+def host_is_ours(tally: Tally, action: Wake) -> Reason | None:
+    state = tally.situation.ledger.hosts[action.host].state
+    ours = state in (HostState.ASLEEP, HostState.QUARANTINED) and action.host not in tally.switched
+    return _unless(ours and not tally.situation.paused[action.host], "not-ours", "it is not powerd's to wake")
+
+
+def host_has_rested(tally: Tally, action: Wake) -> Reason | None:
+    situation, record = tally.situation, tally.situation.ledger.hosts[action.host]
+    if record.state is HostState.QUARANTINED:
+        return _unless(record.retry_at <= situation.now, "quarantined", "it is in quarantine")
+    rested = action.urgent or record.switched_at <= situation.now - situation.settings.min_off
+    return _unless(rested, "min-off", "it has only just gone off")
+
+
+def boot_slot(tally: Tally, action: Wake) -> Reason | None:
+    rack = tally.situation.fleet.racks[action.host]
+    if rack is not None and tally.rack_boots[rack] >= tally.situation.settings.limits.boots_per_rack:
+        return Reason("limit", "too many hosts of rack {rack} are booting", rack=rack)
+    return _unless(action.urgent or tally.free.boots > 0, "limit", "too many hosts are booting")
+
+
+def drain_is_under_way(tally: Tally, action: CallOff) -> Reason | None:
+    draining = tally.situation.ledger.hosts[action.host].state is HostState.DRAINING
+    return _unless(draining and action.host not in tally.switched, "no-drain", "it is not draining")
+
+
+def worker_may_switch(tally: Tally, action: SwitchWorker) -> Reason | None:
+    situation, vms = tally.situation, tally.situation.snapshot.vms
+    host = int(vms.host[action.vm])
+    if situation.trouble or action.vm in tally.moving or vms.ids[action.vm] in situation.ledger.moves:
+        return situation.trouble or Reason("moving", "it is moving")
+    if not action.on:
+        started_here = vms.ids[action.vm] in situation.ledger.started_workers
+        return rules.halt(situation) or _unless(started_here, "not-ours", "powerd did not start it")
+    if action.vm in vms.copies or not (situation.receiving & tally.serving)[host]:
+        return Reason("target-closed", "its host takes no VMs, or it is also defined on another")
+    return _unless(vms.active[action.vm] or tally.has_room_to_start(action.vm), "no-memory", "its host is full")
+
+
+CHECKS: dict[type, tuple[Callable[[Tally, Any], Reason | None], ...]] = {
+    Sleep: (pool_not_frozen, host_may_sleep, host_is_empty, shutdown_slot, floor_holds),
+    Drain: (pool_not_frozen, host_may_sleep, drain_slot, every_vm_can_go, floor_holds),
+    Move: (migration_slot, vm_may_move, target_takes_vm, memory_fits, memory_is_free_now),
+    Wake: (host_is_ours, host_has_rested, boot_slot),
+    CallOff: (drain_is_under_way,),
+    SwitchWorker: (worker_may_switch,),
+}

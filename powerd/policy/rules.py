@@ -1,0 +1,183 @@
+"""What may sleep, wake or move right now. The guard enforces these; the planner asks so as not to plan in vain."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from powerd.cluster.columns import Mask
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import VmState
+from powerd.cluster.states import HostState
+
+WARM_UP_SAMPLES = 10
+_STALE_STEPS = 3
+
+# Some hosts, and how to word what holds one of them.
+Obstacle = tuple[Mask, Callable[[int], Reason]]
+
+
+class Slots(NamedTuple):
+    """How many more of each may start."""
+
+    boots: int
+    drains: int
+    shutdowns: int
+    migrations: int
+
+
+def halt(situation: Situation) -> Reason | None:
+    """Why nothing in the pool may move or sleep. Hosts may still wake."""
+    now, settings = situation.now, situation.settings
+    if situation.trouble:
+        return situation.trouble
+    if situation.ledger.paused_until > now:
+        return _paused(situation.ledger.paused_until - now)
+    for window in settings.quiet_windows:
+        if window.spans(now, now, settings.zone):
+            return Reason("quiet-window", "nothing sleeps or moves during {window}", window=window.text)
+    return None
+
+
+def freeze(situation: Situation) -> Reason | None:
+    """Why no host of the pool may be drained or put to sleep."""
+    if halted := halt(situation):
+        return halted
+    demand, settings = situation.outlook.demand, situation.settings
+    if demand.samples < WARM_UP_SAMPLES:
+        return Reason("warming-up", "warming up, {have} of {need} samples", have=demand.samples, need=WARM_UP_SAMPLES)
+    if demand.problem:
+        return Reason("forecast-failed", "the forecast is a fallback ({problem})", problem=demand.problem)
+    age = situation.now - demand.newest
+    if abs(age) > _STALE_STEPS * max(settings.forecast.step, settings.interval):
+        return Reason("stale", "the newest sample of demand is {age:span} from now", age=abs(age))
+    if not situation.snapshot.measured:
+        return Reason("unmeasured", "CPU use has not been measured yet")
+    failures = situation.ledger.column("failures")
+    if failures.any() and (failed := int(failures[~situation.paused].sum())) >= settings.limits.failed_wakes:
+        names = [situation.fleet.names[host] for host in np.flatnonzero(failures)]
+        return Reason("failed-wakes", "{n:count wake} failed ({hosts:names})", n=failed, hosts=names)
+    return None
+
+
+def may_sleep(situation: Situation) -> Mask:
+    """Running hosts that nothing but their load and the floor keeps on."""
+    allowed = np.ones(len(situation.fleet.names), np.bool_)
+    for held, _ in _obstacles(situation):
+        allowed &= ~held
+    return allowed
+
+
+def sleep_obstacle(situation: Situation, host: int) -> Reason | None:
+    """Why `may_sleep` leaves a host out."""
+    return next((why(host) for held, why in _obstacles(situation) if held[host]), None)
+
+
+def _obstacles(situation: Situation) -> Iterator[Obstacle]:
+    ledger, hosts, now = situation.ledger, situation.snapshot.hosts, situation.now
+    running = ledger.hosts_in(HostState.ON) | ledger.hosts_in(HostState.DRAINING)
+    yield ~(running & hosts.readable), lambda _: Reason("not-running", "it is not up and answering")
+    yield from must_be_on(situation, sleeping=True)
+    yield hosts.runs_powerd, lambda _: Reason("runs-powerd", "powerd itself runs on it")
+    yield hosts.closed, lambda _: Reason("closed", "an administrator closed it to new work")
+    yield situation.paused, lambda host: _paused(ledger.hosts[host].paused_until - now)
+    yield ledger.column("wakeable") == 0, lambda host: _unwakeable(situation, host)
+    yield (
+        ledger.column("retry_at") > now,
+        lambda host: Reason(
+            "backing-off",
+            "{problem}; the next try is at {end:clock}",
+            problem=ledger.hosts[host].problem,
+            end=ledger.hosts[host].retry_at,
+        ),
+    )
+    min_on = situation.settings.min_on
+    yield (
+        ledger.column("switched_at") > now - min_on,
+        lambda _: Reason("min-on", "it came up less than {wait:span} ago", wait=min_on),
+    )
+    if ledger.moves or situation.snapshot.vms.incoming:
+        targets = [situation.fleet.row_of[move.target] for move in ledger.moves.values()]
+        targets += situation.snapshot.vms.incoming.values()
+        yield np.isin(np.arange(len(hosts)), targets), lambda _: Reason("incoming", "a VM is on its way there")
+
+
+def must_be_on(situation: Situation, sleeping: bool = False) -> Iterator[Obstacle]:
+    """Hosts that are wanted by name. If `sleeping`, also those that will be before a sleep could end."""
+    ledger = situation.ledger
+    yield situation.fleet.always_on, lambda _: Reason("always-on", "it is set to always_on")
+    yield (
+        ledger.column("held_until") > situation.now,
+        lambda host: Reason("held", "it is held on until {end:clock}", end=ledger.hosts[host].held_until),
+    )
+    if situation.outlook.bookings:
+        yield booked_hosts(situation, sleeping), lambda _: Reason("booked", "it is booked for planned work")
+
+
+def _paused(seconds: float) -> Reason:
+    if math.isinf(seconds):
+        return Reason("paused", "paused until `powerd resume`")
+    return Reason("paused", "paused for another {left:span}", left=seconds)
+
+
+def _unwakeable(situation: Situation, host: int) -> Reason:
+    if situation.settings.hosts[host].power is None:
+        return Reason("no-power-driver", "it has no `power` section, so it could not be woken")
+    problem = situation.ledger.hosts[host].problem or "its power driver has not answered yet"
+    return Reason("unwakeable", "it might not wake again: {problem}", problem=problem)
+
+
+def booked_hosts(situation: Situation, sleeping: bool = False) -> Mask:
+    """Hosts that a booking names too soon for a later wake or, if `sleeping`, for a whole sleep."""
+    fleet, settings = situation.fleet, situation.settings
+    lead = situation.boot_seconds + 2 * settings.interval
+    if sleeping:
+        lead = lead + fleet.shutdown_seconds + settings.min_off
+    booked = np.zeros(len(fleet.names), np.bool_)
+    for booking in situation.outlook.bookings:
+        for name in booking.named_hosts:
+            if (host := fleet.row_of.get(name)) is not None:
+                booked[host] |= booking.start - lead[host] <= situation.now < booking.end
+    return booked
+
+
+def may_wake(situation: Situation, urgent: bool) -> Mask:
+    """Hosts that powerd put to sleep and can count on. One whose power driver is failing is a last resort."""
+    ledger = situation.ledger
+    asleep = ledger.hosts_in(HostState.ASLEEP) & ~situation.paused
+    if not urgent:
+        asleep &= ledger.column("switched_at") <= situation.now - situation.settings.min_off
+    answering = asleep & (ledger.column("wakeable") > 0)
+    return answering if answering.any() else asleep
+
+
+def may_move(situation: Situation, urgent: bool) -> Mask:
+    """VMs that can leave their host now. One that is only queued in a drain can."""
+    vms, ledger = situation.snapshot.vms, situation.ledger
+    if not situation.migrates or halt(situation):
+        return np.zeros(len(vms), np.bool_)
+    running = ledger.hosts_in(HostState.ON) | ledger.hosts_in(HostState.DRAINING)
+    usable_source = running & situation.snapshot.hosts.readable & ~situation.paused
+    allowed: Mask = (vms.state >= VmState.RUNNING.value) & usable_source[vms.host]
+    allowed[[*vms.blockers, *vms.incoming, *vms.copies]] = False
+    resting = (
+        vm_id for vm_id, wait in ledger.cooldowns.items() if wait.until > situation.now and (wait.firm or not urgent)
+    )
+    moving = (move.vm_id for move in ledger.moves.values() if move.started is not None)
+    allowed[[vms.row_of[vm_id] for vm_id in (*resting, *moving) if vm_id in vms.row_of]] = False
+    return allowed
+
+
+def free_slots(situation: Situation) -> Slots:
+    limits, ledger = situation.settings.limits, situation.ledger
+    size = len(ledger.hosts)
+    counts = np.bincount(ledger.states, minlength=len(HostState)).tolist()
+    moving = sum(move.started is not None for move in ledger.moves.values())
+    return Slots(
+        boots=max(0, (limits.boots or max(2, size // 2)) - counts[HostState.BOOTING]),
+        drains=max(0, (limits.drains or max(2, size // 10)) - counts[HostState.DRAINING]),
+        shutdowns=max(0, (limits.shutdowns or max(2, size // 2)) - counts[HostState.STOPPING]),
+        migrations=max(0, (limits.migrations or max(2, size // 2)) - moving),
+    )

@@ -1,0 +1,163 @@
+"""Numbers as they are written around the world, with or without a unit."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from powerd.cluster.columns import Floats
+from powerd.files.options import DecimalMark
+from powerd.files.table import Figures, Table, Texts
+
+Units = Mapping[str, float]
+"""What one of each unit is worth, by its name in lower case. The empty name is for a figure without a unit."""
+
+LARGEST = 1e15
+
+CORES: Units = {"": 1, "core": 1, "cores": 1, "vcpu": 1, "vcpus": 1, "millicores": 1e-3, "k": 1e3}
+WATTS: Units = {"": 1, "w": 1, "watts": 1, "kw": 1e3}
+SECONDS: Units = {"": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
+# Memory comes in powers of two, whichever way its unit is spelt.
+MEBIBYTES: Units = {"": 1, "b": 2**-20, "bytes": 2**-20} | {
+    prefix + ending: 1024.0**power for power, prefix in enumerate("kmgt", -1) for ending in ("", "b", "ib")
+}
+
+BLANKS = frozenset({"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none", "undefined", "\\n"})
+
+_SHARES = ("%", "percent", "pct", "percentage", "mhz", "ghz")
+_TITLE_UNITS = {unit for unit in (*CORES, *WATTS, *SECONDS, *MEBIBYTES) if len(unit) > 1} | {*_SHARES}
+_CELL = re.compile(r"([-+]?[\d.,][\d.,\s'\u2019]*(?:e[-+]?\d+)?)\s*([a-z%]*)")
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WRITTEN = {
+    mark: re.compile(
+        rf"[-+]?(\d*|[1-9]\d{{0,2}}([{group}\s'\u2019]\d{{2,3}})*[{group}\s'\u2019]\d{{3}})([{point}]\d*)?(e.*)?"
+    )
+    for mark, point, group in (("point", ".", ","), ("comma", ",", "."))
+}
+_TO_PYTHON = {
+    mark: str.maketrans(point, ".", group + " '\u2019\u00a0\u202f\u2009")
+    for mark, point, group in (("point", ".", ","), ("comma", ",", "."))
+}
+
+
+def read_figures(
+    table: Table,
+    index: int,
+    units: Units,
+    decimal: DecimalMark | None = None,
+    *,
+    unit: str | None = None,
+    whole: bool = False,
+    advice: str = "",
+) -> Floats:
+    """A column of figures that are finite and not negative, NaN where it is blank.
+
+    A figure is in the unit that its cell names, or else `unit`, or else the title's. With `whole`, 1,024 and 1.024 are
+    both above a thousand. `advice` ends the message about a unit that is not among `units`.
+    """
+    unit = title_unit(table.header[index]) if unit is None else unit
+    if unit not in units:
+        raise table.error(f"column {table.header[index]!r} is in {unit}, which does not fit{advice}")
+    column = table.column(index)
+    if isinstance(column, Texts):
+        column = _parse(table, index, column, {**units, "": units[unit]}, decimal, whole, advice)
+    elif column.kind != "number":
+        raise table.error(f"column {table.header[index]!r} holds times, not figures")
+    elif units[unit] != 1:
+        column = Figures(column.values * units[unit], column.blank)
+    values = column.values
+    wrong = ~((values >= 0) & (values <= LARGEST) | column.blank)
+    if wrong.any():
+        row = int(wrong.argmax())
+        finite = "is negative" if values[row] < 0 else f"is above the limit of {LARGEST:g}"
+        raise table.cell_error(index, row, finite if np.isfinite(values[row]) else "is not a finite number")
+    return values
+
+
+def title_unit(title: str) -> str:
+    """The unit in `Memory [KB]`, `memory_gib`, `Boot (h)` or `% CPU`. A query used as a title has none."""
+    if re.search(r"\w\(.*[(\[{_]|\{", title):
+        return ""
+    if "%" in title:
+        return "%"
+    if letter := re.search(r"[\[(]([bmgtwsh])[\])]$", title.lower()):
+        return letter[1]
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", title).lower())
+    return next((word for word in reversed(words) if word in _TITLE_UNITS), "")
+
+
+def _parse(
+    table: Table, index: int, column: Texts, units: Units, decimal: DecimalMark | None, whole: bool, advice: str
+) -> Figures:
+    if decimal != "comma" and (values := _plainly_written(column.distinct)) is not None:
+        return Figures((values * units[""])[column.codes], np.zeros(table.length, np.bool_))
+    values = np.full(len(column.distinct), np.nan)
+    blank = np.zeros(len(values), np.bool_)
+    written: dict[int, str] = {}
+    for code, text in enumerate(column.distinct):
+        text = text.lower().replace("\u2212", "-").removeprefix("'")
+        if text in BLANKS:
+            blank[code] = True
+        elif (cell := _CELL.fullmatch(text)) and cell[2] in units:
+            written[code], values[code] = cell[1].strip(), units[cell[2]]
+        elif text.lstrip("+-") not in ("nan", "inf", "infinity", "\u221e"):
+            problem = f"is in a unit that does not fit{advice}" if cell else "is not a number"
+            raise table.cell_error(index, column.first_row(code), problem)
+    mark = decimal or _decimal_mark(table, index, column, written, whole)
+    for code, text in written.items():
+        try:
+            if not _WRITTEN[mark].fullmatch(text):
+                raise ValueError(text)
+            values[code] *= float(text.translate(_TO_PYTHON[mark]))
+        except ValueError:
+            problem = f"is not a number with a decimal {mark}; write all of the column's figures one way"
+            raise table.cell_error(index, column.first_row(code), problem) from None
+    return Figures(values[column.codes], blank[column.codes])
+
+
+def _plainly_written(texts: list[str]) -> Floats | None:
+    """The quick way, for a column of plain numbers in which a point cannot be a thousands separator."""
+    try:
+        values = np.fromiter(map(float, texts), np.float64, len(texts))
+    except ValueError:
+        return None
+    pointed = [text for text in texts if "." in text]
+    if "_" in "".join(texts) or (pointed and all(map(_EITHER_WAY.fullmatch, pointed))):
+        return None
+    return values
+
+
+def _shown_mark(text: str) -> DecimalMark | None:
+    """The decimal mark, if this number can be read with only one."""
+    point, comma = (bool(_WRITTEN[mark].fullmatch(text)) for mark in ("point", "comma"))
+    return None if point == comma else "point" if point else "comma"
+
+
+def _decimal_mark(table: Table, index: int, column: Texts, written: dict[int, str], whole: bool) -> DecimalMark:
+    if shown := next(filter(None, map(_shown_mark, written.values())), None):
+        return shown
+    doubtful = {code: text for code, text in written.items() if _EITHER_WAY.fullmatch(text)}
+    if not doubtful:
+        return "point"
+    code, text = next(iter(doubtful.items()))
+    as_decimal: DecimalMark = "point" if "." in text else "comma"
+    if whole:
+        return "comma" if as_decimal == "point" else "point"
+    if len(elsewhere := _marks_shown(table)) == 1:
+        return elsewhere.pop()
+    # Spreadsheets separate by semicolons just where the comma is their decimal mark.
+    if (as_decimal == "comma") == (table.delimiter == ";"):
+        return as_decimal
+    digits = re.sub("[.,]", "", text)
+    raise table.cell_error(
+        index,
+        column.first_row(code),
+        f"could be {text.replace(',', '.')} or {digits}; give --decimal point or --decimal comma, "
+        "or save the file without thousands separators",
+    )
+
+
+def _marks_shown(table: Table) -> set[DecimalMark]:
+    columns = map(table.column, range(len(table.header)))
+    cells = (text for column in columns if isinstance(column, Texts) for text in column.distinct[:1000])
+    return set(filter(None, map(_shown_mark, cells)))

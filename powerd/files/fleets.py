@@ -1,0 +1,115 @@
+"""Reads a fleet to simulate, one host a row."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from powerd.cluster.columns import Floats
+from powerd.files.figures import CORES, MEBIBYTES, SECONDS, WATTS, Units, read_figures, title_unit
+from powerd.files.options import DecimalMark
+from powerd.files.table import Table, bare
+from powerd.files.tables import read_table
+from powerd.files.trace_columns import MEMORY_NAMES
+from powerd.settings.hosts import HostSettings
+
+MAX_FLEET_BYTES = 16 * 1024**2
+
+_NAME = ("name", "host", "hostname", "server", "node")
+_FIGURES: dict[str, tuple[tuple[str, ...], Units]] = {
+    "cores": (("cores", "cpu cores", "cpus", "cpu"), CORES),
+    "memory_mib": (MEMORY_NAMES, MEBIBYTES),
+    "boot_time": (("boot_seconds", "boot time", "boot minutes", "boot"), SECONDS),
+    "shutdown_time": (("shutdown_seconds", "shutdown time", "shutdown minutes", "shutdown"), SECONDS),
+    "off_watts": (("off_watts",), WATTS),
+}
+_ABOVE_ZERO = ("cores", "memory_mib", "boot_time")
+_IDLE, _PEAK = ("idle_watts", "idle power", "idle"), ("peak_watts", "max watts", "peak power", "peak")
+_YES, _NO = ("true", "yes", "y", "1", "x"), ("false", "no", "n", "0", "")
+_KNOWN = (*_NAME, *_IDLE, *_PEAK, "pool", "rack", "always_on", *(n for names, _ in _FIGURES.values() for n in names))
+
+
+def read_fleet(path: Path, decimal: DecimalMark | None = None) -> tuple[HostSettings, ...]:
+    """Every host has a name and cores. What its row leaves out is at the default. Raises BadInputError."""
+    table = read_table(path, _KNOWN, MAX_FLEET_BYTES)
+    hosts: list[dict[str, Any]] = [{"name": name} for name in _names(table)]
+    for key, values in (_figures(table, decimal) | _labels(table) | {"watts": _curves(table, decimal)}).items():
+        for host, value in zip(hosts, values, strict=False):
+            if value is not None:
+                host[key] = value
+    for row, host in enumerate(hosts):
+        if "cores" not in host:
+            raise table.error(f"host {host['name']!r} has no 'cores' among the columns {table.listed()}", row)
+    return tuple(HostSettings(**host) for host in hosts)
+
+
+def _names(table: Table) -> list[str]:
+    index = table.find(*_NAME)
+    if index is None:
+        raise table.error(f"no column is called 'name'; there are {table.listed()}")
+    names = table.cells(index)
+    first: dict[str, int] = {}
+    for row, name in enumerate(names):
+        if not name:
+            raise table.error("the host has no name", row)
+        if first.setdefault(name, row) != row:
+            raise table.error(f"host {name!r} is also in {table.place(first[name])}; remove or rename one", row)
+    return names
+
+
+def _figures(table: Table, decimal: DecimalMark | None) -> dict[str, list[Any]]:
+    found = {}
+    for key, (names, units) in _FIGURES.items():
+        if (index := table.find(*names)) is None:
+            continue
+        whole = units is MEBIBYTES and units.get(title_unit(table.header[index]), 1) <= 1
+        values = read_figures(table, index, units, decimal, whole=whole)
+        if key in _ABOVE_ZERO and (values == 0).any():
+            raise table.cell_error(index, int(np.argmax(values == 0)), "must be above 0")
+        found[key] = [None if np.isnan(value) else value for value in values.tolist()]
+    return found
+
+
+def _labels(table: Table) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for key in ("pool", "rack"):
+        if (index := table.find(key)) is not None:
+            found[key] = [cell or None for cell in table.cells(index)]
+    if (index := table.find("always_on")) is not None:
+        answers = [cell.lower() for cell in table.cells(index)]
+        for row, answer in enumerate(answers):
+            if answer not in _YES + _NO:
+                raise table.cell_error(index, row, "is neither yes nor no")
+        found["always_on"] = [answer in _YES for answer in answers]
+    return found
+
+
+def _curves(table: Table, decimal: DecimalMark | None) -> list[tuple[float, ...] | None]:
+    """Watts at evenly spaced loads, from whichever loads a row gives."""
+    at_load = {
+        int(found[1]): index
+        for index, title in enumerate(table.header)
+        if (found := re.fullmatch(r"watts(100|\d\d?)%?", bare(title)))
+    }
+    ends = [(load, index) for load, names in ((0, _IDLE), (100, _PEAK)) if (index := table.find(*names)) is not None]
+    columns: list[tuple[int, Floats]] = [
+        *((load, read_figures(table, index, WATTS, decimal)) for load, index in ends),
+        *((load, read_figures(table, index, WATTS, decimal, unit="")) for load, index in at_load.items()),
+    ]
+    return [
+        _curve(table, row, {load: float(watts[row]) for load, watts in columns if not np.isnan(watts[row])})
+        for row in range(table.length)
+    ]
+
+
+def _curve(table: Table, row: int, watts: dict[int, float]) -> tuple[float, ...] | None:
+    if not watts:
+        return None
+    if 0 not in watts or 100 not in watts:
+        raise table.error("give both idle_watts and peak_watts (or watts_0 and watts_100), or neither", row)
+    if watts[100] < watts[0]:
+        raise table.error(f"the peak of {watts[100]:g} W is below the {watts[0]:g} W at idle", row)
+    loads = sorted(watts)
+    even = np.arange(0, 101, np.gcd.reduce(loads))
+    return tuple(np.interp(even, loads, [watts[load] for load in loads]).tolist())

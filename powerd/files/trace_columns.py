@@ -1,0 +1,117 @@
+"""Which column of a trace is which, and in what unit."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from powerd.cluster.columns import Floats
+from powerd.errors import BadInputError
+from powerd.files.figures import CORES, LARGEST, MEBIBYTES, read_figures, title_unit
+from powerd.files.options import TraceColumns
+from powerd.files.table import Table, plain
+
+_TIME = ("timestamp", "datetime", "date", "time", "ts", "epoch", "timestamp utc", "time utc", "__index_level_0__")
+_VM = ("vm", "vm name", "vm id", "virtual machine", "domain", "guest")
+_VCPUS = ("vcpus", "vcpu")
+MEMORY_NAMES = tuple(
+    f"{name} {unit}"
+    for name in ("memory", "mem", "ram")
+    for unit in ("mib", "gib", "mb", "gb", "kib", "kb", "bytes", "")
+)
+_CPU_ADVICE = (
+    "; say with --cpu-unit how many cores 1 stands for (3.2 for a percentage of 320 cores), "
+    "or give --cpu-unit percent for a percentage of the row's vCPUs"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    time: int
+    cpu: list[int]
+    vm: int | None
+    vcpus: int | None
+    memory: int | None
+
+
+def known_names(columns: TraceColumns) -> list[str]:
+    named = filter(None, (columns.time, columns.cpu, columns.vm, columns.vcpus, columns.memory))
+    return [*named, "cpu", "value", *_TIME, *_VM, *_VCPUS, *MEMORY_NAMES]
+
+
+def find_layout(table: Table, columns: TraceColumns) -> Layout:
+    def find(asked: str | None, usual: tuple[str, ...]) -> int | None:
+        return table.find(*usual) if asked is None else table.named(asked)
+
+    time = find(columns.time, _TIME)
+    if time is None:
+        raise table.error(f"no column is called 'timestamp'; name one of {table.listed()} with --time-column")
+    vm, vcpus, memory = find(columns.vm, _VM), find(columns.vcpus, _VCPUS), find(columns.memory, MEMORY_NAMES)
+    taken = (time, vm, vcpus, memory, table.find("time"))
+    others = [index for index, title in enumerate(table.header) if title and index not in taken]
+    return Layout(time, _cpu_columns(table, columns.cpu, others), vm, vcpus, memory)
+
+
+def _cpu_columns(table: Table, asked: str | None, others: list[int]) -> list[int]:
+    if asked is not None:
+        if "*" in asked and asked not in table.header:
+            pattern = asked.casefold().replace("[", "[[]")
+            if matching := [index for index in others if fnmatchcase(table.header[index].casefold(), pattern)]:
+                return matching
+        return [table.named(asked)]
+    if (usual := table.find("cpu")) is not None:
+        return [usual]
+    likely = [index for index in others if "cpu" in plain(table.header[index])] or others
+    if len(likely) == 1 and "mem" not in plain(table.header[likely[0]]):
+        return likely
+    raise table.error(
+        f"no column is called 'cpu'; name one of {table.listed()} with --cpu-column, or add up several with a "
+        "pattern such as --cpu-column '*'"
+    )
+
+
+def read_demand(table: Table, layout: Layout, columns: TraceColumns) -> tuple[Floats, Floats | None, Floats | None]:
+    """Each row's cores, vCPUs and MiB, NaN where blank. A column that is missing or all blank is None."""
+    vcpus = memory = None
+    if layout.vcpus is not None:
+        vcpus = _if_any(read_figures(table, layout.vcpus, CORES, columns.decimal))
+    if layout.memory is not None:
+        unit = memory_unit(columns.memory_unit) if columns.memory_unit else title_unit(table.header[layout.memory])
+        whole = MEBIBYTES.get(unit, 1) <= 1
+        memory = _if_any(read_figures(table, layout.memory, MEBIBYTES, columns.decimal, unit=unit, whole=whole))
+    parts = [_read_cpu(table, index, columns, vcpus) for index in layout.cpu]
+    if len(parts) == 1:
+        return parts[0], vcpus, memory
+    return np.where(np.isnan(parts).all(axis=0), np.nan, np.nansum(parts, axis=0)), vcpus, memory
+
+
+def _read_cpu(table: Table, index: int, columns: TraceColumns, vcpus: Floats | None) -> Floats:
+    if columns.cpu_unit is None:
+        return read_figures(table, index, CORES, columns.decimal, advice=_CPU_ADVICE)
+    as_written = {"": 1, "%": 1, "m": 1, "mhz": 1, "k": 1e3, "ghz": 1e3}
+    figures = read_figures(table, index, as_written, columns.decimal, unit="")
+    return in_cores(figures, columns.cpu_unit, vcpus)
+
+
+def in_cores(figures: Floats, unit: str, vcpus: Floats | None) -> Floats:
+    if unit.lower() in ("percent", "%"):
+        if vcpus is None:
+            raise BadInputError(f"a percentage needs vCPUs, and there are none (see --vcpus-column){_CPU_ADVICE}")
+        return figures * vcpus / 100
+    try:
+        cores = CORES.get(unit.lower()) or float(unit)
+    except ValueError:
+        cores = 0
+    if not 0 < cores < LARGEST:
+        raise BadInputError(f"--cpu-unit {unit!r} is not cores, millicores, percent or a number above 0")
+    return figures * cores
+
+
+def memory_unit(name: str) -> str:
+    if name.lower() not in MEBIBYTES:
+        raise BadInputError(f"--memory-unit {name!r} is not bytes, KiB, MiB, GiB or TiB")
+    return name.lower()
+
+
+def _if_any(values: Floats) -> Floats | None:
+    return None if np.isnan(values).all() else values

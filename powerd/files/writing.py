@@ -1,0 +1,43 @@
+"""CSV that is safe to open in a spreadsheet."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TextIO
+
+from powerd.errors import BadInputError
+
+_FORMULA_SIGNS = ("=", "+", "-", "@")
+
+Row = Sequence[str | float | None]
+
+
+def iso(time: float) -> str:
+    """Epoch seconds as in 2024-01-31T14:05:00Z, with a fraction only if there is one."""
+    return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    try:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            write_rows(file, header, rows)
+    except OSError as error:
+        raise BadInputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Row]) -> None:
+    """Numbers under `timestamp` are epoch seconds, and are written in ISO form. None and NaN are left blank."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, header))
+    stamped = [title == "timestamp" for title in header]
+    writer.writerows(map(_cell, row, stamped) for row in rows)
+
+
+def _cell(value: str | float | None, stamped: bool = False) -> str | float:
+    if isinstance(value, str):
+        value = value.replace("\r", "\n")
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_SIGNS) else value
+    if value is None or value != value:
+        return ""
+    return iso(value) if stamped else value

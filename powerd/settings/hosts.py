@@ -1,20 +1,22 @@
 """One entry of `hosts`."""
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from powerd.settings.power import PowerSettings
+from powerd.settings.passwords import refuse_password_in
+from powerd.settings.power import DriverSettings
 from powerd.settings.section import Section
-from powerd.settings.units import Mebibytes, Seconds
+from powerd.settings.units import Mebibytes, Seconds, Watts
 
 DEFAULT_POOL = "default"
 
 
 class HostSettings(Section):
-    name: str = Field(min_length=1)
-    """The host's name in logs and commands; for Slurm, its node name."""
+    name: str = Field(min_length=1, max_length=253)
+    """The host's name in logs and commands; for Slurm, its node name. A range such as `kvm[01-40]` stands for
+    many hosts."""
 
     uri: str | None = None
-    """Its libvirt URI."""
+    """Its libvirt URI, such as `qemu+ssh://powerd@{name}/system`."""
 
     pool: str = DEFAULT_POOL
     """Hosts of one pool can exchange work. Each pool has its own forecast and floor."""
@@ -40,14 +42,31 @@ class HostSettings(Section):
     shutdown_time: Seconds | None = None
     """How long a graceful shutdown takes. Unset: half of `boot_time`."""
 
-    watts: tuple[float, ...] = Field(default=(150, 400), min_length=2)
+    watts: tuple[Watts, ...] = Field(default=(150, 400), min_length=2)
     """Power drawn at evenly spaced loads: idle and peak, or a SPECpower table of eleven figures."""
 
-    off_watts: float = Field(default=0, ge=0)
+    off_watts: Watts = 0
     """Power drawn while it is off."""
 
-    power: PowerSettings | None = None
+    power: DriverSettings | None = None
     """How to switch it. A host without this never sleeps."""
+
+    @field_validator("uri")
+    @classmethod
+    def _is_uri(cls, uri: str | None) -> str | None:
+        if uri is None:
+            return None
+        refuse_password_in(uri, "a password does not belong in the URI; give powerd an SSH key or a TLS certificate")
+        if "{" in uri:
+            raise ValueError("has an unknown placeholder; there are {name}, {n}, {n+100} and {n:03}")
+        return uri
+
+    @field_validator("watts")
+    @classmethod
+    def _rises(cls, watts: tuple[float, ...]) -> tuple[float, ...]:
+        if min(watts[1:]) < watts[0] / 2 or watts[-1] < watts[0]:
+            raise ValueError("must rise from idle to peak, as in [150, 400], with a point for decimals")
+        return watts
 
     @property
     def shutdown_seconds(self) -> float:

@@ -1,12 +1,17 @@
 """A host's `power` section."""
 
-from pydantic import ConfigDict
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
+from pydantic import BeforeValidator, ConfigDict, SerializeAsAny, ValidationInfo
+
+from powerd import plugins
+from powerd.errors import BadInputError
 from powerd.settings.section import Section
 
 
 class PowerSettings(Section):
-    """The keys that every driver has. The others belong to the driver, which checks them."""
+    """The keys that every driver has. A driver adds its own in a subclass, which it names as `settings_model`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -15,3 +20,32 @@ class PowerSettings(Section):
 
     force_off: bool = False
     """Cut the power of an empty host that ignores a graceful shutdown."""
+
+    @classmethod
+    def variant(cls, entries: Mapping[str, object]) -> type["PowerSettings"]:
+        name = str(entries.get("driver")).lower()
+        if name not in plugins.names("power"):
+            return PowerSettings
+        model: type[PowerSettings] = getattr(plugins.load("power", name), "settings_model", PowerSettings)
+        return model
+
+    @classmethod
+    def of(cls, power: "PowerSettings | None") -> Self:
+        """A host's `power` as this driver's model."""
+        if power is None:
+            raise BadInputError("this host has no `power` section")
+        return power if isinstance(power, cls) else cls.model_validate(power.model_dump())
+
+    @property
+    def switch(self) -> str | None:
+        """Names what the driver talks to, if no two hosts can share it."""
+        return None
+
+
+def _as_its_driver_reads_it(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return PowerSettings.variant(value).model_validate(value, context=info.context)
+
+
+DriverSettings = Annotated[SerializeAsAny[PowerSettings], BeforeValidator(_as_its_driver_reads_it)]

@@ -1,21 +1,25 @@
 """The whole configuration."""
 
-from typing import Literal, Self
-from zoneinfo import ZoneInfo
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from powerd.settings.forecast import ForecastSettings
 from powerd.settings.hosts import HostSettings
 from powerd.settings.jobs import JobSettings
+from powerd.settings.passwords import PasswordSource, refuse_password_in
 from powerd.settings.placement import PlacementSettings
 from powerd.settings.policy import PolicySettings
 from powerd.settings.safety import HookSettings, LimitSettings, TimeoutSettings
-from powerd.settings.section import Section
+from powerd.settings.section import Section, beside_configuration
 from powerd.settings.slurm import SlurmSettings
 from powerd.settings.units import Seconds
 from powerd.settings.web import HttpSettings, ReportSettings
 from powerd.settings.windows import WindowSetting
+from powerd.spelling import suggest
 
 Mode = Literal["dry-run", "live"]
 
@@ -41,7 +45,10 @@ class Settings(Section):
     """The time between ticks."""
 
     database: str = "sqlite:////var/lib/powerd/powerd.db"
-    """An SQLAlchemy URL, for SQLite or PostgreSQL."""
+    """An SQLAlchemy URL, for SQLite or PostgreSQL. A relative SQLite path starts from this file's folder."""
+
+    database_login: PasswordSource = Field(default_factory=PasswordSource)
+    """Where the password of a PostgreSQL database is kept."""
 
     timezone: str = "UTC"
     """The zone that people's days follow, such as Europe/Berlin. Seasons, windows and printed times use it."""
@@ -73,8 +80,42 @@ class Settings(Section):
     pools: dict[str, PoolSettings] = Field(default_factory=dict)
     """Settings that differ by pool, under the pool's name."""
 
+    host_defaults: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Any keys of a host, for all hosts that do not give their own. In these and in a host's own values, `{name}` is
+    the host's name, `{n}` its number, `{n+100}` that plus 100, and `{n:03}` that with three digits."""
+
     hosts: tuple[HostSettings, ...] = ()
     """The hosts that powerd watches."""
+
+    @field_validator("database")
+    @classmethod
+    def _is_database(cls, url: str, info: ValidationInfo) -> str:
+        if re.match(r"postgres(ql)?(\+\w+)?://", url):
+            fix = "a password does not belong in the URL; name where it is kept with database_login.password_file"
+            return refuse_password_in(url, fix)
+        found = re.fullmatch(r"(sqlite(?:\+\w+)?:///)(.+)", url)
+        if not found:
+            raise ValueError(
+                "must be a URL such as sqlite:////var/lib/powerd/powerd.db or postgresql://powerd@db/powerd"
+            )
+        if found[2].startswith((":memory:", "file:")):
+            return url
+        return f"{found[1]}{beside_configuration(Path(found[2]), info)}"
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_zone(cls, name: str) -> str:
+        try:
+            return ZoneInfo(name).key
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            zones = {zone.lower(): zone for zone in available_timezones()}
+        wanted = name.strip().lower().replace(" ", "_")
+        if wanted in zones:
+            return zones[wanted]
+        if re.fullmatch(r"(utc|gmt)?_?[+-][\d:]+", wanted):
+            raise ValueError("must be the name of a time zone, such as Europe/Berlin, and not an offset")
+        same_city = [zone for lower, zone in zones.items() if lower.endswith(f"/{wanted}")]
+        raise ValueError(f"no such time zone; {suggest(name[:80], same_city or zones.values())}")
 
     @property
     def zone(self) -> ZoneInfo:

@@ -1,9 +1,32 @@
 """What all sections of the configuration share."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 
 
 class Section(BaseModel):
     """A field's docstring is its explanation in config.example.yaml."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
+    )
+
+    @classmethod
+    def variant(cls, entries: Mapping[str, object]) -> type["Section"]:
+        """The model for these entries, where one of them decides which other keys there are."""
+        return cls
+
+
+def beside_configuration(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError("starts with the home folder of a user who does not exist") from None
+
+
+ConfigPath = Annotated[Path, AfterValidator(beside_configuration)]
+"""A path that, if it is relative, starts from the folder of the configuration file."""

@@ -1,0 +1,114 @@
+"""The one way to a host's power driver. BMCs are small computers with few sessions, so calls take turns."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import TypeVar
+
+from powerd import plugins
+from powerd.cluster.ports import PowerDriver
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from powerd.power.errors import LoginError, TransientError
+from powerd.settings.hosts import HostSettings
+
+Answer = TypeVar("Answer")
+
+ATTEMPTS = 3
+_NO_RETRY_AFTER = 30.0
+_LONGEST_QUEUE = 120.0
+
+
+@dataclass
+class _Line:
+    lock: Lock = field(default_factory=Lock)
+    free_at: float = 0.0
+
+
+# By BMC, so that the gateways from before and after a reload also take turns.
+_lines: dict[str, _Line] = {}
+
+
+def connect(host: HostSettings, *, read_only: bool) -> "Gateway":
+    """Does no I/O."""
+    if host.power is None:
+        raise PowerError(f"{host.name} has no `power` section, so powerd cannot switch it")
+    return Gateway(plugins.load("power", host.power.driver)(host), host, read_only=read_only)
+
+
+class Gateway:
+    """A PowerDriver whose calls are serialised, spaced and retried, and whose commands are harmless to repeat."""
+
+    def __init__(self, driver: PowerDriver, host: HostSettings, *, read_only: bool) -> None:
+        self._driver, self._host, self._read_only = driver, host, read_only
+        self._line = _lines.setdefault((host.power and host.power.switch) or host.name, _Line())
+        self._spacing = min(1.0, host.boot_time / 300)
+        self._refusal, self._refused_until = "", 0.0
+
+    def status(self) -> Power:
+        return self._read(self._driver.status)
+
+    def watts(self) -> float | None:
+        return self._read(self._driver.watts)
+
+    def system_uuids(self) -> frozenset[str]:
+        """What the BMC says its machine's UUID is, in each byte order that it may mean. Empty if it cannot tell."""
+        ask: Callable[[], frozenset[str]] | None = getattr(self._driver, "system_uuids", None)
+        return self._read(ask) if ask else frozenset()
+
+    def power_on(self) -> None:
+        self._change(self._driver.power_on, Power.ON)
+
+    def shut_down(self) -> None:
+        self._change(self._driver.shut_down, Power.OFF)
+
+    def cut_power(self) -> None:
+        self._change(self._driver.cut_power, Power.OFF)
+
+    def _read(self, ask: Callable[[], Answer]) -> Answer:
+        # BMCs lock an account after a few bad logins, so polling holds off after one. A command always tries.
+        if time.monotonic() < self._refused_until:
+            raise LoginError(self._refusal)
+        return self._in_turn(lambda: self._spaced(ask))
+
+    def _change(self, command: Callable[[], None], wanted: Power) -> None:
+        if self._read_only:
+            raise PowerError(f"{self._host.name} was not switched: this connection is read-only")
+
+        def check_and_act() -> None:
+            if self._spaced(self._driver.status) is not wanted:
+                self._spaced(command)
+
+        self._in_turn(check_and_act)
+
+    def _in_turn(self, work: Callable[[], Answer]) -> Answer:
+        if not self._line.lock.acquire(timeout=_LONGEST_QUEUE):
+            raise PowerError(f"the power driver of {self._host.name} is still busy with an earlier call")
+        try:
+            answer = self._with_retries(work)
+        except LoginError as error:
+            self._refusal, self._refused_until = str(error), time.monotonic() + self._host.boot_time
+            raise
+        finally:
+            self._line.lock.release()
+        self._refused_until = 0.0
+        return answer
+
+    def _with_retries(self, work: Callable[[], Answer]) -> Answer:
+        give_up_at = time.monotonic() + _NO_RETRY_AFTER
+        for attempt in range(1, ATTEMPTS):
+            try:
+                return work()
+            except TransientError:
+                if time.monotonic() > give_up_at:
+                    raise
+                self._line.free_at += self._spacing * attempt
+        return work()
+
+    def _spaced(self, call: Callable[[], Answer]) -> Answer:
+        time.sleep(max(0.0, self._line.free_at - time.monotonic()))
+        try:
+            return call()
+        finally:
+            self._line.free_at = time.monotonic() + self._spacing

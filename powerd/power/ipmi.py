@@ -1,0 +1,153 @@
+"""IPMI 2.0 over LAN, through ipmitool. Unlike a library call, a process that hangs can be killed."""
+
+import re
+from math import ceil
+from shutil import which
+from typing import Literal
+from uuid import UUID
+
+from pydantic import Field
+
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from powerd.power.errors import LoginError, TransientError
+from powerd.power.fields import Address, BmcSettings, Port, endpoint
+from powerd.power.programs import Finished, run_program
+from powerd.settings.hosts import HostSettings
+from powerd.settings.units import Seconds
+
+# A session is five exchanges to open, one for the command and one to close, and ipmitool probes for extensions.
+_EXCHANGES = 10
+_BAD_LOGIN = re.compile(r"rakp 2 hmac is invalid|unauthorized name|invalid name length|invalid integrity check value")
+_BAD_ROLE = re.compile(
+    r"(unauthorized|invalid) role|insufficient privilege|set session privilege level to \w+ failed: \w"
+)
+_BAD_CIPHER = re.compile(r"invalid (authentication|integrity|confidentiality) algorithm|no matching cipher suite")
+_BUSY = re.compile(r"insufficient resources|node busy|out of space|timeout|in present state|initialization in progress")
+_UNSUPPORTED = re.compile(r"invalid command|invalid data field|not supported|command disabled")
+
+
+class IpmiSettings(BmcSettings):
+    address: Address
+    """The BMC's host name or IP address."""
+
+    port: Port = 623
+    """Its UDP port."""
+
+    cipher: int | None = Field(default=None, ge=1, le=17)
+    """The cipher suite. Unset: 17, or 3 if the BMC refuses that."""
+
+    privilege: Literal["operator", "administrator"] = "operator"
+    """The level to log in at. The account needs at least this."""
+
+    timeout: Seconds = Field(default=2, gt=0, le=60)
+    """How long to wait for each reply."""
+
+    @property
+    def switch(self) -> str:
+        return f"the BMC at {endpoint(self.address, self.port)}"
+
+
+class _CipherError(PowerError):
+    pass
+
+
+class _UnsupportedError(PowerError):
+    pass
+
+
+class Ipmi:
+    settings_model = IpmiSettings
+
+    def __init__(self, host: HostSettings) -> None:
+        self._settings = IpmiSettings.of(host.power)
+        self._cipher = self._settings.cipher or 17
+        self._has_meter = True
+
+    def status(self) -> Power:
+        found = re.search(r"Chassis Power is (on|off)", self._ask("chassis", "power", "status"))
+        if not found:
+            raise TransientError(f"{self._settings.switch} did not say whether the power is on")
+        return Power(found[1])
+
+    def power_on(self) -> None:
+        self._ask("chassis", "power", "on")
+
+    def shut_down(self) -> None:
+        self._ask("chassis", "power", "soft")
+
+    def cut_power(self) -> None:
+        self._ask("chassis", "power", "off")
+
+    def watts(self) -> float | None:
+        if not self._has_meter:
+            return None
+        try:
+            reading = self._ask("dcmi", "power", "reading")
+        except _UnsupportedError:
+            self._has_meter = False
+            return None
+        found = re.search(r"Instantaneous power reading:\s*(\d+) Watts", reading)
+        return float(found[1]) if found and "deactivated" not in reading else None
+
+    def system_uuids(self) -> frozenset[str]:
+        """Get System GUID. BMCs send it in the byte order of IPMI, of SMBIOS or of RFC 4122, so these are all three."""
+        try:
+            guid = bytes.fromhex(self._ask("raw", "0x06", "0x37"))
+            readings = (UUID(bytes=guid[::-1]), UUID(bytes_le=guid), UUID(bytes=guid))
+        except (_UnsupportedError, ValueError):
+            return frozenset()
+        return frozenset(map(str, readings)) if len(set(guid)) > 1 else frozenset()
+
+    def _ask(self, *command: str) -> str:
+        try:
+            return self._run(self._cipher, command)
+        except _CipherError:
+            if self._settings.cipher:
+                raise
+        other = 3 if self._cipher == 17 else 17
+        answer = self._run(other, command)
+        self._cipher = other
+        return answer
+
+    def _run(self, cipher: int, command: tuple[str, ...]) -> str:
+        settings = self._settings
+        password = settings.read_password(PowerError)
+        if password is None:
+            raise PowerError(
+                f"{settings.switch} needs a password; set password_file, password_env or password_credential"
+            )
+        if not which("ipmitool"):
+            raise PowerError("ipmitool is not installed; install the package of that name")
+        wait = ceil(settings.timeout)
+        # Only with -v does a wrong password look different from a dead BMC. The gateway does the retrying.
+        arguments = ["ipmitool", "-v", "-I", "lanplus", "-E", "-N", str(wait), "-R", "1", "-C", str(cipher)]
+        arguments += ["-H", settings.address, "-p", str(settings.port), "-L", settings.privilege.upper()]
+        arguments += ["-U", settings.username] if settings.username else []
+        variables = {"IPMI_PASSWORD": password, "IPMITOOL_PASSWORD": password, "LC_ALL": "C"}
+        finished = run_program([*arguments, *command], _EXCHANGES * wait, variables)
+        if finished.status:
+            raise self._failure(finished, cipher)
+        return finished.output
+
+    def _failure(self, finished: Finished, cipher: int) -> PowerError:
+        settings, bmc = self._settings, self._settings.switch
+        everything, last = finished.errors.lower(), finished.complaint.lower()
+        if _BAD_LOGIN.search(everything):
+            return LoginError(f"{bmc} refused the user name or password")
+        if _BAD_CIPHER.search(everything):
+            return _CipherError(
+                f"{bmc} refused cipher suite {cipher}; set `cipher` to one that it offers, usually 3 or 17"
+            )
+        if "address lookup" in everything:
+            return TransientError(f"{bmc} cannot be found: its name does not resolve")
+        if "unable to establish" in last and _BUSY.search(everything):
+            return TransientError(f"{bmc} has no session free")
+        if _BAD_ROLE.search(everything if "unable to establish" in last else last):
+            return LoginError(
+                f"{bmc} does not let this account act as {settings.privilege}, or wants more; see `privilege`"
+            )
+        if "unable to establish" in last or "no response" in everything:
+            return TransientError(f"{bmc} does not answer; check its address, and that IPMI over LAN is enabled")
+        kind = TransientError if _BUSY.search(last) else _UnsupportedError if _UNSUPPORTED.search(last) else PowerError
+        return kind(f"{bmc} failed: {finished.complaint}")

@@ -1,0 +1,52 @@
+"""Runs the programs that drivers depend on."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from powerd.errors import PowerError
+from powerd.power.errors import TransientError
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    output: str
+    errors: str
+
+    @property
+    def complaint(self) -> str:
+        """The last thing that it said."""
+        lines = (self.errors.strip() or self.output.strip()).splitlines()
+        return lines[-1].strip()[:200] if lines else f"exit status {self.status}"
+
+
+def run_program(arguments: Sequence[str], timeout: float, variables: Mapping[str, str]) -> Finished:
+    """No shell and no terminal. After `timeout` the program is killed, with its children."""
+    # With NOTIFY_SOCKET, systemctl and its kin would report to systemd in the daemon's name.
+    inherited = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    try:
+        process = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=inherited | dict(variables),
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise PowerError(f"cannot run {arguments[0]}: {error.strerror}") from None
+    except ValueError:
+        raise PowerError(f"cannot run {arguments[0]!r}: an argument holds a NUL character") from None
+    with process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise TransientError(f"{arguments[0]} did not finish within {timeout:g} s") from None
+    return Finished(process.returncode, output, errors)

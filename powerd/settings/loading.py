@@ -1,0 +1,135 @@
+"""Reads the configuration file and the `--set` options."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from powerd import plugins
+from powerd.errors import BadInputError
+from powerd.settings.host_ranges import MAX_HOSTS, TOO_MANY, expand_names, filled, with_defaults
+from powerd.settings.hosts import DEFAULT_POOL, HostSettings
+from powerd.settings.overrides import Override
+from powerd.settings.root import Settings
+from powerd.settings.yaml_models import Document, Location, folded, spelling_of
+from powerd.settings.yaml_tree import Node, read_tree
+from powerd.spelling import suggest
+
+_PLUGINS: dict[str, plugins.Kind] = {
+    "platform": "platforms",
+    "policy.strategy": "strategies",
+    "policy.selector": "selectors",
+}
+
+
+def load_settings(path: Path | None, overrides: Sequence[str] = ()) -> Settings:
+    """Defaults, then the file if there is one, then the overrides. Raises BadInputError."""
+    if path is None:
+        return settings_from(Node({}, "the default settings"), Path.cwd(), overrides)
+    if not path.exists():
+        raise BadInputError(f"there is no configuration at {path}; name one with --config, or run `powerd init`")
+    return settings_from(read_tree(path), path.absolute().parent, overrides)
+
+
+def settings_from(root: Node, folder: Path, overrides: Sequence[str] = ()) -> Settings:
+    """Relative paths start from `folder`."""
+    if root.value is not None and not isinstance(root.value, dict):
+        raise BadInputError(f"{root.place}: a configuration is made of keys and values, such as 'mode: dry-run'")
+    document = Document(root, folder)
+    changes = [Override.parse(text) for text in overrides]
+    for change in changes:
+        if not change.is_for_one_host:
+            change.apply(root)
+    hosts = _expand_hosts(document)
+    for change in changes:
+        if change.is_for_one_host:
+            change.apply_to_host(hosts)
+    document.respell(root, Settings)
+    _check_plugins(document)
+    settings = document.validate(Settings)
+    _check_duplicates(document, settings)
+    _check_pools(document, settings)
+    document.raise_problems()
+    return settings
+
+
+def _expand_hosts(document: Document) -> list[Node]:
+    entries = document.root.entries
+    defaults_key = spelling_of("host_defaults", entries) or "host_defaults"
+    hosts_key = spelling_of("hosts", entries) or "hosts"
+    defaults, listed = (entries.get(key, Node(None, "")) for key in (defaults_key, hosts_key))
+    if spelling_of("name", defaults.entries):
+        document.complain((defaults_key,), "cannot hold a name; list names under hosts")
+    hosts: list[Node] = []
+    for index, entry in enumerate(listed.items):
+        try:
+            hosts += _hosts_of(entry, defaults)
+            if len(hosts) > MAX_HOSTS:
+                raise ValueError(TOO_MANY)
+        except ValueError as error:
+            document.complain((hosts_key, index), str(error))
+            break
+    document.raise_problems()
+    if hosts:
+        listed.value = hosts
+    else:
+        document.respell(defaults, HostSettings | None, (defaults_key,))
+    return hosts
+
+
+def _hosts_of(entry: Node, defaults: Node) -> list[Node]:
+    if isinstance(entry.value, str):
+        entry = entry.holding({"name": entry})
+    key = spelling_of("name", entry.entries)
+    if key is None or not isinstance(pattern := entry.entries[key].value, str):
+        return [entry]
+    template = with_defaults(entry, defaults)
+    written = template.entries.pop(key)
+    if any(folded(other) == "name" for other in entry.entries if other != key):
+        raise ValueError("has two names")
+    return [
+        entry.holding(filled(template, name, number).entries | {"name": written.holding(name)})
+        for name, number in expand_names(pattern)
+    ]
+
+
+def _check_plugins(document: Document) -> None:
+    entries = document.root.entries
+    pools: list[Location] = [("pools", name) for name in entries.get("pools", Node(None, "")).entries]
+    named = [((*pool, *key.split(".")), kind) for pool in [(), *pools] for key, kind in _PLUGINS.items()]
+    hosts = entries.get("hosts", Node(None, "")).items
+    named += [(("hosts", row, "power", "driver"), "power") for row in range(len(hosts))]
+    for location, kind in named:
+        node, parent = document.find(location)[0], document.find(location[:-1])[0]
+        if isinstance(node.value, str) and node is not parent:
+            if known := spelling_of(node.value, plugins.names(kind)):
+                node.value = known
+            else:
+                installed = plugins.names(kind)
+                document.complain(location, f"must be one of {', '.join(installed)}; {suggest(node.value, installed)}")
+
+
+def _check_duplicates(document: Document, settings: Settings) -> None:
+    first_rows: dict[tuple[str, str], int] = {}
+    for row, host in enumerate(settings.hosts):
+        unique = {"name": host.name.lower(), "uri": host.uri, "power": host.power and host.power.switch}
+        for key, value in unique.items():
+            if value and (first := first_rows.setdefault((key, value), row)) != row:
+                other = f"{settings.hosts[first].name} ({document.find(('hosts', first))[0].place})"
+                fix = "" if key == "name" else "; a range or a default needs {name} or {n} in it"
+                document.complain(("hosts", row, key), f"{value} already belongs to {other}{fix}")
+                break
+
+
+def _check_pools(document: Document, settings: Settings) -> None:
+    used = settings.pool_names
+    for name in settings.pools:
+        if used and name not in used:
+            document.complain(("pools", name), f"no host is in this pool; {suggest(name, used)}")
+    rows = {host.pool: row for row, host in reversed(list(enumerate(settings.hosts)))}
+    for position, name in enumerate(used):
+        if name in settings.pools or name == DEFAULT_POOL:
+            continue
+        alike = spelling_of(name, [DEFAULT_POOL, *used[:position]])
+        if nearest := [alike] if alike else get_close_matches(name, settings.pools, n=1, cutoff=0.75):
+            fix = f"the nearest valid name is {nearest[0]!r}; if it is a pool of its own, list it under pools"
+            document.complain(("hosts", rows[name], "pool"), f"{name!r} is not under pools; {fix}")

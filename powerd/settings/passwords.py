@@ -1,0 +1,90 @@
+"""Passwords stay outside the configuration, and are read each time that they are needed."""
+
+import os
+import re
+from pathlib import Path
+from typing import Self
+
+from pydantic import field_validator, model_validator
+
+from powerd.errors import PowerdError
+from powerd.settings.section import ConfigPath, Section
+
+INLINE_PASSWORD = (
+    "a password does not belong in the configuration; "
+    "name where it is kept with password_file, password_env or password_credential"
+)
+_IN_URL = re.compile(r"(?i)(//[^/:@\s]*:)\S+(?=@)|([?&;](?:p|\w*password)=)[^&\s]+")
+_MOST_BYTES = 4096
+
+
+def without_passwords(text: str) -> str:
+    """Masks the passwords of any URLs in the text."""
+    return _IN_URL.sub(r"\1\2***", text)
+
+
+def refuse_password_in(url: str, fix: str = INLINE_PASSWORD) -> str:
+    if _IN_URL.search(url):
+        raise ValueError(fix)
+    return url
+
+
+class PasswordSource(Section):
+    """Where a password is kept. A section that needs one derives from this."""
+
+    password_file: ConfigPath | None = None
+    """A file that holds the password on one line. A relative path starts from this file's folder."""
+
+    password_env: str | None = None
+    """An environment variable that holds the password."""
+
+    password_credential: str | None = None
+    """A systemd credential that holds the password, as named in `LoadCredential=`."""
+
+    @field_validator("password_env")
+    @classmethod
+    def _is_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError("must be the name of an environment variable, without $, and not the password itself")
+        return name
+
+    @field_validator("password_credential")
+    @classmethod
+    def _is_credential(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"\w[\w.@-]*", name):
+            raise ValueError("must be the name of a systemd credential, and not a path or the password itself")
+        return name
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(source is not None for source in (self.password_file, self.password_env, self.password_credential)) > 1:
+            raise ValueError("give only one of password_file, password_env and password_credential")
+        return self
+
+    def read_password(self, failure: type[PowerdError] = PowerdError) -> str | None:
+        """None if no source is set. Raises `failure` if the source cannot be read."""
+        if self.password_env is not None:
+            if not (password := os.environ.get(self.password_env)):
+                # What is not in capitals may be the password itself, typed in the wrong place.
+                name = self.password_env if self.password_env.isupper() else "that password_env names"
+                raise failure(f"the environment variable {name} is not set, so there is no password")
+            return password
+        if self.password_credential is not None:
+            # The second place is where systemd looks, so root's commands work outside the unit too.
+            folder = os.environ.get("CREDENTIALS_DIRECTORY", "/etc/credstore")
+            return _read(Path(folder, self.password_credential), "systemd credential", failure)
+        return None if self.password_file is None else _read(self.password_file, "password file", failure)
+
+
+def _read(path: Path, what: str, failure: type[PowerdError]) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise failure(f"cannot read the {what} {path}: {error.strerror}") from None
+    except ValueError:
+        raise failure(f"the {what} {path} is not UTF-8 text") from None
+    password = text.strip("\n")
+    if not password or len(text) > _MOST_BYTES or "\n" in password or "\0" in password:
+        raise failure(f"the {what} {path} must hold the password, on one line, and nothing else")
+    return password

@@ -1,0 +1,8 @@
+"""Alembic's entry point. `powerd.store.schema` runs it on a connection that holds the controller's lock."""
+
+from alembic import context
+
+from powerd.store.tables import metadata
+
+context.configure(connection=context.config.attributes["connection"], target_metadata=metadata, render_as_batch=True)
+context.run_migrations()

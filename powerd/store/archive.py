@@ -1,0 +1,85 @@
+"""Questions about the past. A period includes its start and not its end."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Table, func, select, union_all
+
+from powerd.cluster.records import Event, EventKind, Supply
+from powerd.store import tables
+from powerd.store.reader import Reader
+
+_EVENT_FIELDS = tuple(name for name in Event.__slots__ if name in tables.events.c)
+
+
+class EnergySum(NamedTuple):
+    """The figures of `Energy`, summed. Seconds are host-seconds."""
+
+    wh: float = 0.0
+    always_on_wh: float = 0.0
+    seconds: float = 0.0
+    on_seconds: float = 0.0
+    measured_seconds: float = 0.0
+
+
+class Archive(Reader):
+    def events(
+        self,
+        since: float = -math.inf,
+        until: float = math.inf,
+        *,
+        kinds: Collection[EventKind] | None = None,
+        limit: int = 100,
+        **equal: str | None,
+    ) -> list[Event]:
+        """The newest `limit`, oldest first. `equal` picks by `pool`, `host`, `vm` or `target`."""
+        events = tables.events.c
+        query = select(events[_EVENT_FIELDS]).where(*self._within(tables.events, since, until)).filter_by(**equal)
+        if kinds is not None:
+            query = query.where(events.kind.in_(kinds))
+        rows = self._rows(query.order_by(events.time.desc(), events.id.desc()).limit(limit))
+        return [Event(**row._mapping) for row in reversed(rows)]
+
+    def event_counts(self, kind: EventKind, since: float, until: float, pool: str | None = None) -> dict[str, int]:
+        """By host."""
+        events = tables.events.c
+        query = select(events.host, func.count()).where(*self._within(tables.events, since, until, pool))
+        return {row[0]: row[1] for row in self._rows(query.where(events.kind == kind).group_by(events.host))}
+
+    def supply(self, pool: str, since: float = -math.inf, until: float = math.inf) -> list[Supply]:
+        """Oldest first."""
+        query = select(tables.supply.c[Supply._fields]).where(*self._within(tables.supply, since, until, pool))
+        return list(map(Supply._make, self._rows(query.order_by(tables.supply.c.time))))
+
+    def energy_by_hour(
+        self, since: float = -math.inf, until: float = math.inf, pool: str | None = None
+    ) -> dict[float, EnergySum]:
+        """By the start of the hour, oldest first."""
+        hours = tables.pool_hours
+        query = select(hours.c.time, *_sums(hours)).where(*self._within(hours, since, until, pool))
+        rows = self._rows(query.group_by(hours.c.time).order_by(hours.c.time))
+        return {row[0]: EnergySum(*row[1:]) for row in rows}
+
+    def energy_by_host(
+        self, since: float = -math.inf, until: float = math.inf, pool: str | None = None
+    ) -> dict[str, EnergySum]:
+        """Where only daily figures remain, these are of the UTC days that begin in the period."""
+        parts = union_all(
+            *(
+                select(table.c.host, *_sums(table))
+                .where(*self._within(table, since, until, pool))
+                .group_by(table.c.host)
+                for table in (tables.host_hours, tables.host_days)
+            )
+        ).subquery()
+        rows = self._rows(select(parts.c.host, *_sums(parts)).group_by(parts.c.host))
+        return {row[0]: EnergySum(*row[1:]) for row in rows}
+
+    def _within(self, table: Table, since: float, until: float, pool: str | None = None) -> list[ColumnElement[bool]]:
+        conditions = [table.c.mode == self.mode, table.c.time >= since, table.c.time < until]
+        return conditions if pool is None else [*conditions, table.c.pool == pool]
+
+
+def _sums(table: Any) -> list[ColumnElement[float]]:
+    return [func.sum(table.c[name]).label(name) for name in EnergySum._fields]

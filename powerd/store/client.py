@@ -1,0 +1,127 @@
+"""The database as commands and the dashboard use it."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from sqlalchemy import Connection, Executable, Row, Table, delete, func, insert, select
+
+from powerd.cluster.records import Request, Reservation, Sample
+from powerd.cluster.status import PoolStatus, VmStatus
+from powerd.errors import BadInputError, StoreError
+from powerd.settings.passwords import PasswordSource
+from powerd.settings.root import Mode, Settings
+from powerd.store import tables
+from powerd.store.address import Address
+from powerd.store.archive import Archive
+from powerd.store.codec import decode, encode, sample_row
+from powerd.store.lease import engine_for, lease_for
+from powerd.store.retention import note_days
+from powerd.store.schema import stored_revision
+from powerd.store.upserts import upsert
+
+_MIGRATION_WAIT_SECONDS = 5
+_LARGEST_ID = 2**63 - 1
+
+
+class Client(Archive):
+    """Each call is one transaction on its own connection: there is nothing to close, and any thread may call.
+
+    Every call raises StoreError if it fails. A database that does not exist yet reads as empty, and the first
+    write creates it.
+    """
+
+    def __init__(self, url: str, mode: Mode, login: PasswordSource | None = None) -> None:
+        self.mode = mode
+        self._address = Address(url, login)
+        self._engine = engine_for(self._address)
+
+    @classmethod
+    def for_settings(cls, settings: Settings) -> Self:
+        return cls(settings.database, settings.mode, settings.database_login)
+
+    def statuses(self) -> list[PoolStatus]:
+        """The latest of each pool that the daemon has ever run in this mode."""
+        return [decode(PoolStatus, body) for body in self._bodies(tables.statuses, None)]
+
+    def inventory(self, pool: str) -> tuple[VmStatus, ...]:
+        return next((decode(tuple[VmStatus, ...], body) for body in self._bodies(tables.inventories, pool)), ())
+
+    def add_request(self, request: Request) -> Request:
+        """Returns it with its id. It leaves `requests()` once the daemon has handled it."""
+        row = {"kind": request.kind, "host": request.host, "until": request.until, "body": encode(Request, request)}
+        with self._writing() as connection:
+            return replace(request, id=_insert(connection, tables.requests, row))
+
+    def add_reservations(self, reservations: Iterable[Reservation]) -> list[Reservation]:
+        """All or none. Returns them with their ids."""
+        added = []
+        with self._writing() as connection:
+            for new in reservations:
+                row = {"pool": new.pool, "ends": new.booking.end, "body": encode(Reservation, new)}
+                added.append(replace(new, id=_insert(connection, tables.reservations, row)))
+        return added
+
+    def cancel_reservations(self, ids: Iterable[int]) -> list[int]:
+        """Returns those of the ids that existed."""
+        statement = delete(tables.reservations).where(
+            tables.reservations.c.id.in_(i for i in ids if 0 < i <= _LARGEST_ID)
+        )
+        with self._writing() as connection:
+            return sorted(connection.scalars(statement.returning(tables.reservations.c.id)))
+
+    def import_samples(self, pool: str, samples: Iterable[Sample]) -> int:
+        """Adds, all or none, those at times that have no sample yet, and says how many that was."""
+        rows = [sample_row(pool, sample) for sample in samples]
+        if any(row["time"] is None or row["cpu"] is None for row in rows):
+            raise BadInputError("a sample's time and CPU must be finite")
+        count = select(func.count()).where(tables.demand.c.pool == pool)
+        with self._writing() as connection:
+            before = connection.execute(count).scalar_one()
+            upsert(connection, tables.demand, rows, "keep")
+            note_days(connection, (row["time"] for row in rows))
+            return connection.execute(count).scalar_one() - before
+
+    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Row[Any]]:
+        with self._address.failures():
+            if self._is_missing():
+                return []
+            with self._engine.begin() as connection:
+                revision = stored_revision(connection, self._address)
+                if revision in (None, tables.REVISION):
+                    return connection.execute(query, parameters).all() if revision else []
+        self._bring_up_to_date()
+        return self._rows(query, **parameters)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Connection]:
+        self._bring_up_to_date()
+        with self._address.failures(), self._engine.execution_options(writing=True).begin() as connection:
+            yield connection
+
+    def _is_missing(self) -> bool:
+        return self._address.file is not None and not self._address.file.exists()
+
+    def _is_current(self) -> bool:
+        with self._address.failures():
+            if self._is_missing():
+                return False
+            with self._engine.begin() as connection:
+                return stored_revision(connection, self._address) == tables.REVISION
+
+    def _bring_up_to_date(self) -> None:
+        """Migrates if the lock is free, and otherwise waits for its holder to do so."""
+        if self._is_current():
+            return
+        patience = time.monotonic() + _MIGRATION_WAIT_SECONDS
+        with closing(lease_for(self._address)) as lease:
+            while not (lease.take() or self._is_current()):
+                if time.monotonic() > patience:
+                    raise StoreError(f"an older powerd is running on {self._address}; restart it to finish the upgrade")
+                time.sleep(0.1)
+
+
+def _insert(connection: Connection, table: Table, row: dict[str, Any]) -> int:
+    return int(connection.execute(insert(table).returning(table.c.id), row).scalar_one())

@@ -6,6 +6,14 @@ from powerd.errors import PowerError
 class TransientError(PowerError):
     """No answer, or too busy. Asking again may work."""
 
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class UnsupportedError(PowerError):
+    """The device does not have this function, or not for this account."""
+
 
 class LoginError(PowerError):
     """The user name or password was refused. Asking again may lock the account."""

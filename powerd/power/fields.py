@@ -1,4 +1,4 @@
-"""Settings that several drivers share."""
+"""Settings and readings that several drivers share."""
 
 import re
 from ipaddress import ip_address
@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from powerd.settings.passwords import PasswordSource
+from powerd.settings.passwords import PasswordSource, refuse_password_in
 from powerd.settings.power import PowerSettings
 
 
@@ -26,11 +26,17 @@ def checked_address(text: str) -> str:
     return text.lower()
 
 
-def endpoint(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+def endpoint(address: str, port: int | None) -> str:
+    return (f"[{address}]" if ":" in address else address) + (f":{port}" if port else "")
+
+
+def metered(watts: float) -> float | None:
+    """A BMC whose power supplies have no meter reports 0, or all bits set."""
+    return float(watts) if 0 < watts < 0xFFFF else None
 
 
 Address = Annotated[str, AfterValidator(checked_address)]
+Arguments = Annotated[tuple[Annotated[str, AfterValidator(refuse_password_in)], ...], Field(min_length=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 

@@ -42,7 +42,7 @@ class Gateway:
 
     def __init__(self, driver: PowerDriver, host: HostSettings, *, read_only: bool) -> None:
         self._driver, self._host, self._read_only = driver, host, read_only
-        self._line = _lines.setdefault((host.power and host.power.switch) or host.name, _Line())
+        self._line = _lines.setdefault((host.power and host.power.device) or host.name, _Line())
         self._spacing = min(1.0, host.boot_time / 300)
         self._refusal, self._refused_until = "", 0.0
 
@@ -100,10 +100,10 @@ class Gateway:
         for attempt in range(1, ATTEMPTS):
             try:
                 return work()
-            except TransientError:
-                if time.monotonic() > give_up_at:
+            except TransientError as error:
+                if time.monotonic() + error.retry_after > give_up_at:
                     raise
-                self._line.free_at += self._spacing * attempt
+                self._line.free_at += max(self._spacing * attempt, error.retry_after)
         return work()
 
     def _spaced(self, call: Callable[[], Answer]) -> Answer:

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from powerd.cluster.states import Power
 from powerd.errors import PowerError
-from powerd.power.errors import LoginError, TransientError
-from powerd.power.fields import Address, BmcSettings, Port, endpoint
+from powerd.power.errors import LoginError, TransientError, UnsupportedError
+from powerd.power.fields import Address, BmcSettings, Port, endpoint, metered
 from powerd.power.programs import Finished, run_program
 from powerd.settings.hosts import HostSettings
 from powerd.settings.units import Seconds
@@ -52,10 +52,6 @@ class _CipherError(PowerError):
     pass
 
 
-class _UnsupportedError(PowerError):
-    pass
-
-
 class Ipmi:
     settings_model = IpmiSettings
 
@@ -84,18 +80,18 @@ class Ipmi:
             return None
         try:
             reading = self._ask("dcmi", "power", "reading")
-        except _UnsupportedError:
+        except UnsupportedError:
             self._has_meter = False
             return None
         found = re.search(r"Instantaneous power reading:\s*(\d+) Watts", reading)
-        return float(found[1]) if found and "deactivated" not in reading else None
+        return metered(int(found[1])) if found and "deactivated" not in reading else None
 
     def system_uuids(self) -> frozenset[str]:
         """Get System GUID. BMCs send it in the byte order of IPMI, of SMBIOS or of RFC 4122, so these are all three."""
         try:
             guid = bytes.fromhex(self._ask("raw", "0x06", "0x37"))
             readings = (UUID(bytes=guid[::-1]), UUID(bytes_le=guid), UUID(bytes=guid))
-        except (_UnsupportedError, ValueError):
+        except (UnsupportedError, ValueError):
             return frozenset()
         return frozenset(map(str, readings)) if len(set(guid)) > 1 else frozenset()
 
@@ -144,10 +140,10 @@ class Ipmi:
         if "unable to establish" in last and _BUSY.search(everything):
             return TransientError(f"{bmc} has no session free")
         if _BAD_ROLE.search(everything if "unable to establish" in last else last):
-            return LoginError(
+            return PowerError(
                 f"{bmc} does not let this account act as {settings.privilege}, or wants more; see `privilege`"
             )
         if "unable to establish" in last or "no response" in everything:
             return TransientError(f"{bmc} does not answer; check its address, and that IPMI over LAN is enabled")
-        kind = TransientError if _BUSY.search(last) else _UnsupportedError if _UNSUPPORTED.search(last) else PowerError
+        kind = TransientError if _BUSY.search(last) else UnsupportedError if _UNSUPPORTED.search(last) else PowerError
         return kind(f"{bmc} failed: {finished.complaint}")

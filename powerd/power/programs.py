@@ -21,7 +21,7 @@ class Finished:
     def complaint(self) -> str:
         """The last thing that it said."""
         lines = (self.errors.strip() or self.output.strip()).splitlines()
-        return lines[-1].strip()[:200] if lines else f"exit status {self.status}"
+        return lines[-1].strip() if lines else f"exit status {self.status}"
 
 
 def run_program(arguments: Sequence[str], timeout: float, variables: Mapping[str, str]) -> Finished:

@@ -14,13 +14,18 @@ INLINE_PASSWORD = (
     "a password does not belong in the configuration; "
     "name where it is kept with password_file, password_env or password_credential"
 )
-_IN_URL = re.compile(r"(?i)(//[^/:@\s]*:)\S+(?=@)|([?&;](?:p|\w*password)=)[^&\s]+")
+_IN_URL = re.compile(r"(?i)(//[^/:@\s[]*:)\S+(?=@)|([?&;](?:u=[^&\s]*&p|\w*password)=)[^&\s]+")
 _MOST_BYTES = 4096
 
 
 def without_passwords(text: str) -> str:
     """Masks the passwords of any URLs in the text."""
     return _IN_URL.sub(r"\1\2***", text)
+
+
+def masked(text: str, password: str | None) -> str:
+    """For what another program said, which may repeat the password that it was given."""
+    return text.replace(password, "***") if password else text
 
 
 def refuse_password_in(url: str, fix: str = INLINE_PASSWORD) -> str:

@@ -41,6 +41,11 @@ class PowerSettings(Section):
         """Names what the driver talks to, if no two hosts can share it."""
         return None
 
+    @property
+    def device(self) -> str | None:
+        """Names what the driver talks to. Calls to one device take turns."""
+        return self.switch
+
 
 def _as_its_driver_reads_it(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, dict):

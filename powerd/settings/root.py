@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from powerd.settings.forecast import ForecastSettings
 from powerd.settings.hosts import HostSettings
 from powerd.settings.jobs import JobSettings
+from powerd.settings.libvirt import LibvirtSettings
 from powerd.settings.passwords import PasswordSource, refuse_password_in
 from powerd.settings.placement import PlacementSettings
 from powerd.settings.policy import PolicySettings
@@ -71,6 +72,7 @@ class Settings(Section):
     timeouts: TimeoutSettings = Field(default_factory=TimeoutSettings)
     hooks: HookSettings = Field(default_factory=HookSettings)
     jobs: JobSettings = Field(default_factory=JobSettings)
+    libvirt: LibvirtSettings = Field(default_factory=LibvirtSettings)
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
     report: ReportSettings = Field(default_factory=ReportSettings)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -66,7 +66,7 @@ class Document:
         for error in errors:
             if error["type"] != "too_short" or error["loc"] not in parents:
                 self.complain(error["loc"], _wording(error))
-        self._raise()
+        raise self._failure()
 
     def complain(self, location: Location, problem: str) -> None:
         node, key = self.find(location)
@@ -76,12 +76,12 @@ class Document:
 
     def raise_problems(self) -> None:
         if self._problems:
-            self._raise()
+            raise self._failure()
 
-    def _raise(self) -> NoReturn:
+    def _failure(self) -> BadInputError:
         lines = list(self._problems.values())
         more = [f"and {len(lines) - _MOST_SHOWN:,} more"] if len(lines) > _MOST_SHOWN else []
-        raise BadInputError("\n".join(lines[:_MOST_SHOWN] + more)) from None
+        return BadInputError("\n".join(lines[:_MOST_SHOWN] + more))
 
     def find(self, location: Location) -> tuple[Node, str]:
         """The nearest node to a location, and the location as people read it."""

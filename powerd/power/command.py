@@ -1,0 +1,134 @@
+"""A site's own programs, for PDUs, smart plugs and whatever else switches a host."""
+
+import re
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from powerd.power.errors import TransientError
+from powerd.power.fields import Arguments, BuiltInSettings, metered
+from powerd.power.programs import run_program
+from powerd.settings.hosts import HostSettings
+from powerd.settings.passwords import PasswordSource, masked
+from powerd.settings.section import beside_configuration
+from powerd.settings.units import Seconds
+
+
+class CommandSettings(PasswordSource, BuiltInSettings):
+    on: Arguments
+    """The program and arguments that start the host. No shell reads them. Each program gets the host's name in
+    POWERD_HOST and any password in POWERD_PASSWORD."""
+
+    shutdown: Arguments | None = None
+    """Shuts the host down gracefully. Unset: `off` is used, which needs `force_off`."""
+
+    off: Arguments | None = None
+    """Cuts the host's power. It runs only with `force_off`."""
+
+    status: Arguments | None = None
+    """Prints whether the host is on or off. Unset: the host sleeps only once `doctor --cycle` has proved it wakes."""
+
+    on_pattern: str = r"\A(on|1|true)\Z"
+    """A regular expression that finds, in any letter case, what `status` prints for on."""
+
+    off_pattern: str = r"\A(off|0|false)\Z"
+    """The same for off."""
+
+    watts: Arguments | None = None
+    """Prints the power that the host draws, as a number of watts."""
+
+    pdu: str | None = None
+    """A name for the device. Hosts that give the same name take turns, for a PDU that allows one login at a time."""
+
+    timeout: Seconds = Field(default=30, gt=0, le=600)
+    """When to kill a program and count it as failed."""
+
+    @field_validator("on", "shutdown", "off", "status", "watts")
+    @classmethod
+    def _finds_program(cls, arguments: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        if arguments and "/" in arguments[0]:
+            return (str(beside_configuration(Path(arguments[0]), info).absolute()), *arguments[1:])
+        return arguments
+
+    @field_validator("on_pattern", "off_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _is_graceful(self) -> Self:
+        if self.force_off and not self.off:
+            raise ValueError("force_off needs an `off` command")
+        if not self.shutdown and not self.force_off:
+            raise ValueError(
+                "give a `shutdown` command that stops the host gracefully, "
+                "or set `force_off: true` to let `off` cut the power of a running, empty host"
+            )
+        return self
+
+    @property
+    def device(self) -> str | None:
+        return self.pdu and f"the PDU {self.pdu}"
+
+
+class Command:
+    settings_model = CommandSettings
+
+    def __init__(self, host: HostSettings) -> None:
+        self._name, self._settings = host.name, CommandSettings.of(host.power)
+
+    def status(self) -> Power:
+        settings = self._settings
+        if not settings.status:
+            return Power.UNKNOWN
+        output = self._run("status")
+        on, off = (bool(re.search(pattern, output, re.I)) for pattern in (settings.on_pattern, settings.off_pattern))
+        if on == off:
+            matches = "both on_pattern and" if on else "neither on_pattern nor"
+            raise PowerError(
+                f"the status command of {self._name} printed {self._quoted(output)}, which matches {matches} off_pattern"
+            )
+        return Power.ON if on else Power.OFF
+
+    def power_on(self) -> None:
+        self._run("on")
+
+    def shut_down(self) -> None:
+        self._run("shutdown" if self._settings.shutdown else "off")
+
+    def cut_power(self) -> None:
+        self._run("off")
+
+    def watts(self) -> float | None:
+        if not self._settings.watts:
+            return None
+        output = self._run("watts")
+        if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(w|watts)?", output, re.I)):
+            raise PowerError(f"the watts command of {self._name} printed {self._quoted(output)}, which is not a number")
+        return metered(float(found[1]))
+
+    def _run(self, key: str) -> str:
+        settings = self._settings
+        if not (arguments := getattr(settings, key)):
+            raise PowerError(f"{self._name} has no `{key}` command")
+        password = settings.read_password(PowerError)
+        variables = {"POWERD_HOST": self._name} | ({"POWERD_PASSWORD": password} if password else {})
+        # Without a status to check first, a second try might undo the first.
+        failure = TransientError if settings.status else PowerError
+        try:
+            finished = run_program(arguments, settings.timeout, variables)
+        except TransientError as error:
+            raise failure(f"the {key} command of {self._name} failed: {error}") from None
+        if finished.status:
+            raise failure(f"the {key} command of {self._name} failed: {masked(finished.complaint, password)[:200]}")
+        return finished.output.strip()
+
+    def _quoted(self, output: str) -> str:
+        return repr(masked(output, self._settings.read_password(PowerError))[:80])

@@ -1,0 +1,214 @@
+"""Redfish: finds the computer system, and uses only the reset types that it allows."""
+
+import re
+from contextlib import suppress
+from typing import Any, Self
+from urllib.parse import quote
+from uuid import UUID
+
+from pydantic import Field, field_validator, model_validator
+
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from powerd.power.errors import TransientError, UnsupportedError
+from powerd.power.fields import BmcSettings, Port, checked_address, endpoint, metered
+from powerd.settings.hosts import HostSettings
+from powerd.settings.passwords import refuse_password_in
+from powerd.settings.section import ConfigPath
+from powerd.settings.units import Seconds
+
+_URL = re.compile(r"(?i)(?:(https?)://)?(\[.+\]|[^:/]+|[0-9a-f:]+)(?::(\d{1,5}))?(?:/redfish(?:/v1)?)?/?")
+_STATES = {"On": Power.ON, "Paused": Power.ON, "Off": Power.OFF}
+_BUTTON = "PushPowerButton"
+_MOST_PAGES = 20
+
+
+class RedfishSettings(BmcSettings):
+    address: str
+    """The BMC's host name or IP address, or a URL such as `https://bmc1:8443`."""
+
+    port: Port | None = None
+    """Its TCP port. Unset: the one in `address`, or 443."""
+
+    system: str | None = None
+    """The system's Id, such as `System.Embedded.1`. Unset: the BMC's only system."""
+
+    ca_file: ConfigPath | None = None
+    """A PEM file with the certificate of the BMC's issuer, or the BMC's own. Unset: this machine's authorities."""
+
+    verify_tls: bool = True
+    """Whether to check the BMC's certificate. If not, whoever can intercept the connection learns the password."""
+
+    timeout: Seconds = Field(default=10, gt=0, le=120)
+    """How long to wait for each reply."""
+
+    @field_validator("address")
+    @classmethod
+    def _is_origin(cls, address: str) -> str:
+        found = _URL.fullmatch(refuse_password_in(address.strip()))
+        if not found or int(found[3] or 0) > 65535:
+            raise ValueError("must be a host name, or a URL such as https://bmc1:8443; a system's Id goes in `system`")
+        host = checked_address(found[2])
+        return f"{(found[1] or 'https').lower()}://{endpoint(host, int(found[3]) if found[3] else None)}"
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.port and re.search(r":\d+$", self.address) and not self.address.endswith(f":{self.port}"):
+            raise ValueError("`port` differs from the port in `address`; give only one")
+        return self
+
+    @property
+    def origin(self) -> str:
+        if re.search(r":\d+$", self.address):
+            return self.address
+        return f"{self.address}:{self.port or (443 if self.address.startswith('https') else 80)}"
+
+    @property
+    def device(self) -> str:
+        return f"the BMC at {self.origin}"
+
+    @property
+    def switch(self) -> str:
+        return f"system {self.system} of {self.device}" if self.system else self.device
+
+
+class Redfish:
+    settings_model = RedfishSettings
+
+    def __init__(self, host: HostSettings) -> None:
+        self._settings = RedfishSettings.of(host.power)
+        self._system_link: str | None = None
+        self._meter_links: list[str] | None = None
+
+    def status(self) -> Power:
+        return _STATES.get(str(self._system().get("PowerState")), Power.UNKNOWN)
+
+    def power_on(self) -> None:
+        system = self._system()
+        state = system.get("PowerState")
+        if state == "PoweringOff":
+            raise TransientError(f"{self._settings.switch} is still powering off")
+        if state not in ("On", "Paused", "PoweringOn"):
+            self._reset(system, "power on", ["On", "ForceOn", *([_BUTTON] if state == "Off" else [])])
+
+    def shut_down(self) -> None:
+        system = self._system()
+        state = system.get("PowerState")
+        if state == "PoweringOn":
+            raise TransientError(f"{self._settings.switch} is still powering on")
+        if state not in ("Off", "PoweringOff"):
+            self._reset(system, "shut down gracefully", ["GracefulShutdown", *([_BUTTON] if state == "On" else [])])
+
+    def cut_power(self) -> None:
+        system = self._system()
+        if system.get("PowerState") != "Off":
+            self._reset(system, "cut the power", ["ForceOff"])
+
+    def watts(self) -> float | None:
+        if self._meter_links is None:
+            self._meter_links = self._find_meters()
+        for link in self._meter_links:
+            match self._optional(link):
+                case {"PowerWatts": {"Reading": int(watts) | float(watts)}}:
+                    return metered(watts)
+                case {"PowerControl": [{"PowerConsumedWatts": int(watts) | float(watts)}, *_]}:
+                    return metered(watts)
+        return None
+
+    def system_uuids(self) -> frozenset[str]:
+        """Both ways round, since some BMCs swap the first three fields of the SMBIOS UUID."""
+        try:
+            uuid = UUID(str(self._system().get("UUID")))
+        except ValueError:
+            return frozenset()
+        return frozenset({str(uuid), str(UUID(bytes=uuid.bytes_le))}) if len(set(uuid.bytes)) > 1 else frozenset()
+
+    def _request(self, link: str, body: dict[str, str] | None = None) -> Any:
+        from powerd.power.redfish_http import request  # httpx is too slow an import for reading the configuration
+
+        return request(self._settings, link, body)
+
+    def _optional(self, link: str) -> Any:
+        with suppress(UnsupportedError):
+            return self._request(link)
+        return {}
+
+    def _system(self) -> dict[str, Any]:
+        link = self._system_link or self._find_system()
+        self._system_link = None  # look again if it has gone, as after a firmware update
+        system: dict[str, Any] = self._request(link)
+        self._system_link = link
+        return system
+
+    def _find_system(self) -> str:
+        links: list[str] = []
+        page = _link(self._request("/redfish/v1/").get("Systems"))
+        for _ in range(_MOST_PAGES):
+            if not isinstance(page, str):
+                break
+            collection = self._request(page)
+            links += _links(collection.get("Members"))
+            page = collection.get("Members@odata.nextLink")
+        by_id = {_last_part(link): link for link in links}
+        wanted = self._settings.system
+        if wanted is None and len(links) == 1:
+            return links[0]
+        if wanted and (link := by_id.get(_last_part(wanted)) or by_id.get(quote(wanted))):
+            return link
+        if not links:
+            raise TransientError(f"{self._settings.device} lists no computer system")
+        raise PowerError(f"set `system` to one of those of {self._settings.device}: {', '.join(list(by_id)[:20])}")
+
+    def _reset(self, system: dict[str, Any], purpose: str, choices: list[str]) -> None:
+        match system:
+            case {"Actions": {"#ComputerSystem.Reset": {"target": str(target)} as action}}:
+                allowed = self._allowed_resets(action)
+            case _:
+                raise PowerError(f"{self._settings.switch} offers no reset action; check the account's role")
+        usable = [choice for choice in choices if not allowed or choice in allowed]
+        if not usable:
+            raise PowerError(f"{self._settings.switch} cannot {purpose}: it allows only {', '.join(allowed)}")
+        try:
+            self._request(target, {"ResetType": usable[0]})
+        except TransientError as error:
+            if usable[0] == _BUTTON:  # it may have been pressed, and a second press would undo the first
+                raise PowerError(str(error)) from None
+            raise
+
+    def _allowed_resets(self, action: dict[str, Any]) -> list[str]:
+        """Empty if the service does not say."""
+        match action:
+            case {"ResetType@Redfish.AllowableValues": list(values)}:
+                return list(map(str, values))
+            case {"@Redfish.ActionInfo": str(link)}:
+                for parameter in self._optional(link).get("Parameters") or ():
+                    match parameter:
+                        case {"Name": "ResetType", "AllowableValues": list(values)}:
+                            return list(map(str, values))
+        return []
+
+    def _find_meters(self) -> list[str]:
+        meters: list[str] = []
+        for link in _related(self._system(), "Chassis"):
+            chassis = self._optional(link)
+            if len(_related(chassis, "ComputerSystems")) <= 1:  # an enclosure's reading is not this host's
+                meters += _links([chassis.get("EnvironmentMetrics"), chassis.get("Power")])
+        return meters
+
+
+def _link(reference: Any) -> str | None:
+    link = reference.get("@odata.id") if isinstance(reference, dict) else None
+    return link if isinstance(link, str) else None
+
+
+def _links(references: Any) -> list[str]:
+    return list(filter(None, map(_link, references))) if isinstance(references, list) else []
+
+
+def _related(resource: dict[str, Any], kind: str) -> list[str]:
+    links = resource.get("Links")
+    return _links(links.get(kind)) if isinstance(links, dict) else []
+
+
+def _last_part(link: str) -> str:
+    return link.rstrip("/").rpartition("/")[2]

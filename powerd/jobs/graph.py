@@ -32,7 +32,7 @@ def build_graph(tasks: Sequence[Task], nodes: Sequence[Node]) -> Graph:
         options = tuple(dict.fromkeys(o for o in task.options if o.nodes <= nodes_with(o.resource, o.cores)))
         fitting[task.name] = task if options == task.options else replace(task, options=options)
         if not task.options:
-            unplanned[task.name] = Reason("fits_nowhere", "fits nowhere: none of its resources has a node")
+            unplanned[task.name] = Reason("fits-nowhere", "fits nowhere: none of its resources has a node")
         elif not options:
             nearest = min(task.options, key=lambda o: (o.nodes - nodes_with(o.resource, o.cores), o.cores))
             unplanned[task.name] = _fits_nowhere(nearest, nodes_with(nearest.resource, nearest.cores))
@@ -70,7 +70,7 @@ def _validate(tasks: Sequence[Task], nodes: Sequence[Node]) -> None:
 
 def _fits_nowhere(option: Option, found: int) -> Reason:
     return Reason(
-        "fits_nowhere",
+        "fits-nowhere",
         "fits nowhere: it needs {nodes:count node} with {cores:n} or more cores, and {resource} has {found}",
         nodes=option.nodes,
         cores=option.cores,

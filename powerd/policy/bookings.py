@@ -103,7 +103,8 @@ def _growth_since(moment: float, situation: Situation) -> tuple[float, float]:
         return 0.0, 0.0
     row = max(0, int(np.searchsorted(demand.recent_times, moment - situation.settings.forecast.step, "right")) - 1)
     grown_mib = situation.snapshot.demand[2] - float(demand.recent_mib[row])
-    return situation.load - float(demand.recent_cpu[row]), round(grown_mib)
+    cores, mib = np.nan_to_num([situation.load - demand.recent_cpu[row], grown_mib]).tolist()
+    return cores, round(mib)
 
 
 def _peak(claims: Sequence[_Claim]) -> tuple[float, float, float]:

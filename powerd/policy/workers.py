@@ -5,6 +5,7 @@ from powerd.cluster.bookings import Booking
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.snapshot import VmState
+from powerd.policy.rules import halt
 
 _IDLE_STEPS = 2
 
@@ -17,25 +18,21 @@ def worker_actions(situation: Situation) -> list[SwitchWorker]:
     boot_seconds = {worker.name: worker.boot_time for worker in settings.jobs.workers}
     idle_limit = settings.in_steps(settings.jobs.worker_idle, _IDLE_STEPS)
     bookings = _next_bookings(situation)
-    free_mib = situation.usable_mib + situation.snapshot.hosts.huge_mib - situation.snapshot.host_mib
     actions = []
     for row, name in enumerate(vms.names):
         if name not in boot_seconds or not _within_reach(row, situation):
             continue
-        booking, host = bookings.get(name), vms.host[row]
+        booking = bookings.get(name)
         due_in = booking.start - now - boot_seconds[name] - 2 * settings.interval if booking else float("inf")
         if vms.state[row] == VmState.RUNNING:
             idle = now - situation.ledger.started_workers.get(vms.ids[row], float("inf"))
-            if idle >= idle_limit and due_in > idle_limit and now >= situation.ledger.paused_until:
-                reason = Reason("worker_idle", "unbooked and idle for {idle:span}", idle=idle)
+            if idle >= idle_limit and due_in > idle_limit and not halt(situation):
+                reason = Reason("worker-idle", "unbooked and idle for {idle:span}", idle=idle)
                 actions.append(SwitchWorker(row, False, reason))
         elif booking and due_in <= 0:
-            wanted_mib = 0.0 if vms.active[row] else vms.memory_mib[row]
-            if wanted_mib <= max(free_mib[host], 0.0):
-                free_mib[host] -= wanted_mib
-                template = "booked from {start:clock} for {label}"
-                reason = Reason("worker_booked", template, start=booking.start, label=booking.label)
-                actions.append(SwitchWorker(row, True, reason))
+            template = "booked from {start:clock} for {label}"
+            reason = Reason("worker-booked", template, start=booking.start, label=booking.label)
+            actions.append(SwitchWorker(row, True, reason))
     return actions
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from powerd.placement import balance_scores, overload_risk, topsis
 from powerd.placement.balance import Moves, imbalance, rank_moves
+from powerd.placement.interference import Socket, recent_mean
 from powerd.placement.risk import assess
 from tests.placement.vectors import every_case
 
@@ -76,3 +77,13 @@ def test_imbalance_and_migration_rankings_match(case, method):
     found = [(candidates[row]["sid"], candidates[row]["target"]) for row in ranked.order]
     assert found == [(move["sid"], move["target"]) for move in expected]
     assert ranked.imbalance == pytest.approx([move["imbalance"] for move in expected], abs=1e-12)
+
+
+@every_case("interference")
+def test_socket_and_core_scores_match(case):
+    ipc, reads, writes = map(recent_mean, zip(*case["socket_samples"], strict=True))
+    groups = [[recent_mean(core) for core in zip(*samples, strict=True)] for samples in case["node_c6_samples"]]
+    hardware = case["links"] * case["link_speed"] * case["max_ghz"]
+    socket = Socket(hardware, ipc, reads + writes, sum(map(len, groups)), tuple(map(sum, groups)))
+    assert socket.idle_cores == pytest.approx(case["expected"]["node_idle_cores"], rel=1e-6)
+    assert socket.score == pytest.approx(case["expected"]["socket_score"], rel=1e-6)

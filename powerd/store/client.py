@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,8 +19,10 @@ from powerd.store.address import Address
 from powerd.store.archive import Archive
 from powerd.store.codec import decode, encode, sample_row
 from powerd.store.lease import engine_for, lease_for
+from powerd.store.postgres import LOCK_HOLDERS
 from powerd.store.retention import note_days
 from powerd.store.schema import stored_revision
+from powerd.store.sqlite import is_locked
 from powerd.store.upserts import upsert
 
 _MIGRATION_WAIT_SECONDS = 5
@@ -41,6 +44,18 @@ class Client(Archive):
     @classmethod
     def for_settings(cls, settings: Settings) -> Self:
         return cls(settings.database, settings.mode, settings.database_login)
+
+    def in_mode(self, mode: Mode) -> Self:
+        other = copy(self)
+        other.mode = mode
+        return other
+
+    def daemon_runs(self) -> bool:
+        """Whether a daemon, in either mode, holds the lock right now."""
+        if self._address.file is None:
+            return bool(self._rows(LOCK_HOLDERS))
+        with self._address.failures():
+            return not self._is_missing() and is_locked(self._address.file)
 
     def statuses(self) -> list[PoolStatus]:
         """The latest of each pool that the daemon has ever run in this mode."""

@@ -14,7 +14,7 @@ from powerd.store.address import Address
 from powerd.store.lease import LOCK_WAIT_SECONDS
 from powerd.store.schema import migrate, stored_revision
 
-LOCK_KEY = int.from_bytes(b"powerd")
+_LOCK_KEY = int.from_bytes(b"powerd")
 _ANSWER_SECONDS = 3
 _TRANSACTION_SECONDS = 8
 # The URL may override these. A replica would grant the advisory lock too, hence `read-write`.
@@ -29,6 +29,10 @@ _CONNECTION = {
 }
 # Through pg_settings, so that one which an older server lacks is passed over.
 _SET = text("SELECT set_config(name, :value, false) FROM pg_settings WHERE name = :name")
+LOCK_HOLDERS = text(
+    "SELECT pid FROM pg_locks JOIN pg_database ON pg_database.oid = database WHERE datname = current_database() "
+    f"AND locktype = 'advisory' AND granted AND (classid::bigint << 32 | objid::bigint) = {_LOCK_KEY}"
+)
 
 
 def server_engine(address: Address) -> Engine:
@@ -74,7 +78,7 @@ class ServerLease:
                 return True
             with self._session(_ANSWER_SECONDS) as connection:
                 stored_revision(connection, self._address)
-                if not connection.scalar(select(func.pg_try_advisory_lock(LOCK_KEY))):
+                if not connection.scalar(select(func.pg_try_advisory_lock(_LOCK_KEY))):
                     return False
                 self._configure(connection, tcp_keepalives_idle=self._silence / 2, tcp_keepalives_interval=1)
                 self._configure(connection, tcp_keepalives_count=3)
@@ -99,6 +103,9 @@ class ServerLease:
             if not self._held:
                 raise StoreError(f"this daemon does not hold the lock of {self._address}")
             with self._session(_TRANSACTION_SECONDS) as connection:
+                if writing:
+                    # Even a save that changes nothing must fail once the session is gone.
+                    connection.execute(select(1))
                 yield connection
 
     def close(self) -> None:
@@ -107,7 +114,7 @@ class ServerLease:
             if self._held:
                 # The server would notice the closed socket only a moment later.
                 with suppress(StoreError), self._session(_ANSWER_SECONDS) as connection:
-                    connection.execute(select(func.pg_advisory_unlock(LOCK_KEY)))
+                    connection.execute(select(func.pg_advisory_unlock(_LOCK_KEY)))
             self._disconnect()
 
     @contextmanager

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
@@ -134,6 +135,22 @@ class FileLease:
         if self._connection:
             self._connection.close()
         self._connection = None
+
+
+def is_locked(file: Path) -> bool:
+    probe = _probe(file, file.stat().st_ino)
+    try:
+        fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(probe, fcntl.LOCK_UN)
+    return False
+
+
+@cache
+def _probe(file: Path, _inode: int) -> int:
+    """Never closed, since the caller may be a thread of the daemon: see FileLease."""
+    return os.open(file, os.O_RDONLY)
 
 
 def _open(file: Path) -> int:

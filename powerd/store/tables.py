@@ -75,7 +75,7 @@ supply = Table(
     metadata,
     *_keys("mode", "pool"),
     _time_key(),
-    *_figures("forecast", "low", "high", nullable=True),
+    *_figures("forecast", "low", "high", "seconds", nullable=True),
     *_figures("capacity", "hosts_on", "unserved"),
     sqlite_with_rowid=False,
 )

@@ -1,0 +1,54 @@
+"""The rules that keep VMs together or apart."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import translate
+from functools import lru_cache, reduce
+
+import numpy as np
+
+from powerd.cluster.columns import NOWHERE, Ints
+from powerd.cluster.situation import Situation
+from powerd.placement.guest import Guest, existing_guest, joined
+from powerd.settings.placement import Groups
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """What one group asks of one of its VMs."""
+
+    together: bool
+    others: Ints
+    """The group's other VMs that have a host."""
+
+
+def rules_for(situation: Situation, destination: Ints, name: str, rows: tuple[int, ...]) -> Iterator[Rule]:
+    """The rules that bind the VMs in `rows`, or a new VM of that name."""
+    settings, names = situation.settings.placement, situation.snapshot.vms.names
+    for together, groups in ((True, settings.affinity), (False, settings.anti_affinity)):
+        if not groups:
+            continue
+        own = [names[row] for row in rows] or ([name] if name else [])
+        for pattern, members in _members(groups, names):
+            if any(pattern.match(each) for each in own):
+                others = members[(destination[members] != NOWHERE) & ~np.isin(members, rows)]
+                if len(others):
+                    yield Rule(together, others)
+
+
+def bundles(situation: Situation, rows: list[int]) -> list[Guest]:
+    """These VMs as guests, with those that must stay together joined into one."""
+    parts = [{row} for row in rows]
+    if groups := situation.settings.placement.affinity:
+        for _, members in _members(groups, situation.snapshot.vms.names):
+            if group := set(members.tolist()).intersection(rows):
+                merged = group.union(*(part for part in parts if part & group))
+                parts = [merged, *(part for part in parts if not part & group)]
+    return [reduce(joined, (existing_guest(situation, row) for row in sorted(part))) for part in parts]
+
+
+@lru_cache(maxsize=32)
+def _members(groups: Groups, names: tuple[str, ...]) -> list[tuple[re.Pattern[str], Ints]]:
+    patterns = [re.compile("|".join(map(translate, group))) for group in groups]
+    return [(pattern, np.flatnonzero([pattern.match(name) is not None for name in names])) for pattern in patterns]

@@ -1,0 +1,92 @@
+"""Which hosts cannot take a VM, and why."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+from powerd.cluster.states import HostState
+from powerd.placement.affinity import Rule, rules_for
+from powerd.placement.guest import Guest
+from powerd.placement.layout import Layout
+
+Filter = tuple[Mask, Callable[[int], Reason]]
+"""The hosts that pass, and the reason for one that does not."""
+
+
+def fitting(layout: Layout, guest: Guest, *, urgent: bool = False) -> Mask:
+    """The hosts, open or not, that could hold the guest. In a shortage it may take room kept for shut-off VMs."""
+    filters = _filters(layout, guest, urgent)
+    passing, _ = next(filters)
+    for mask, _ in filters:
+        passing = passing & mask
+    return passing
+
+
+def rejection(layout: Layout, guest: Guest, host: int) -> Reason | None:
+    """Why the host cannot take the guest now."""
+    if not layout.open[host]:
+        return _why_closed(layout.situation, host)
+    return next((explain(host) for mask, explain in _filters(layout, guest, False) if not mask[host]), None)
+
+
+def broken_rule(situation: Situation, destination: Ints, vm: int, host: int) -> Reason | None:
+    """The affinity or anti-affinity rule that `vm` would break on `host`, with all other VMs at `destination`."""
+    for rule in rules_for(situation, destination, "", (vm,)):
+        if (host in destination[rule.others]) != rule.together:
+            return _why_ruled_out(situation, destination, rule, host)
+    return None
+
+
+def _filters(layout: Layout, guest: Guest, urgent: bool) -> Iterator[Filter]:
+    situation = layout.situation
+    room = layout.free_mib if urgent or guest.shut_off else layout.free_mib - layout.shut_off_mib
+    yield np.maximum(room, 0) >= guest.memory_mib, partial(_why_no_memory, layout, guest)
+    if guest.huge_mib:
+        text = "{free:mib} of huge pages free, {wanted:mib} wanted"
+        free = layout.free_huge_mib
+        yield free >= guest.huge_mib, lambda host: Reason("huge-pages", text, free=free[host], wanted=guest.huge_mib)
+    if guest.barred:
+        allowed = np.ones(len(room), np.bool_)
+        allowed[list(guest.barred)] = False
+        yield allowed, guest.barred.__getitem__
+    for rule in rules_for(situation, layout.destination, guest.name, guest.rows):
+        allowed = np.full(len(room), not rule.together)
+        allowed[layout.destination[rule.others]] = rule.together
+        yield allowed, partial(_why_ruled_out, situation, layout.destination, rule)
+
+
+def _why_no_memory(layout: Layout, guest: Guest, host: int) -> Reason:
+    text = "{free:mib} of memory free, {wanted:mib} wanted"
+    if layout.shut_off_mib[host]:
+        text += ", and {kept:mib} is kept for a shut-off VM"
+    if layout.held_mib[host]:
+        text += "; {held:mib} is held for a VM about to start"
+    free, kept, held = max(0.0, layout.free_mib[host]), layout.shut_off_mib[host], layout.held_mib[host]
+    return Reason("memory", text, free=free, wanted=guest.memory_mib, kept=kept, held=held)
+
+
+def _why_ruled_out(situation: Situation, destination: Ints, rule: Rule, host: int) -> Reason:
+    names = situation.snapshot.vms.names
+    if rule.together:
+        return Reason("affinity", "it must stay with {other}", other=names[rule.others[0]])
+    other = rule.others[destination[rule.others] == host][0]
+    return Reason("anti-affinity", "it must not share a host with {other}", other=names[other])
+
+
+def _why_closed(situation: Situation, host: int) -> Reason:
+    state, hosts = situation.ledger.hosts[host].state, situation.snapshot.hosts
+    if state not in (HostState.ON, HostState.UNKNOWN):
+        return Reason("not-on", "it is {state}", state=state.label)
+    if state is HostState.UNKNOWN or not hosts.readable[host]:
+        return Reason("unreadable", "it does not answer")
+    if hosts.closed[host]:
+        return Reason("closed", "someone closed it to new work")
+    if situation.paused[host]:
+        return Reason("paused", "it is paused")
+    if not situation.receiving[host]:
+        return Reason("being-emptied", "someone is emptying it")
+    return Reason("not-on", "it is about to sleep" if hosts.cores[host] else "its size is not known")

@@ -1,0 +1,164 @@
+"""The scratch copy of a pool on which a plan is worked out, so that each choice sees those before it."""
+
+from copy import copy
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask
+from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import VmState
+from powerd.placement.guest import Guest
+from powerd.placement.prices import UNSERVED, expected_excess
+
+_CHANGING = ("destination", "open", "mean", "variance", "free_mib", "free_huge_mib", "shut_off_mib", "population")
+
+
+class Layout:
+    """Where every VM will be, and what that asks of each host.
+
+    CPU counts on a VM's destination. Its memory also stays taken on its present host, as the move may fail.
+    """
+
+    def __init__(self, situation: Situation) -> None:
+        snapshot, usage = situation.snapshot, situation.outlook.vms
+        hosts = snapshot.hosts
+        self.situation = situation
+        self.destination = situation.destination.copy()
+        self.open = situation.receiving & (hosts.cores > 0)
+        """The hosts that may be given a VM."""
+        self.held_cores, self.held_mib = _held_room(situation)
+        self.mean = self._by_host(usage.mean) + (hosts.fixed_cpu + self.held_cores)
+        """A row for each future, and a column for each host."""
+        self.variance = self._by_host(usage.variance)
+        self.free_mib = situation.usable_mib - hosts.fixed_mib - self.held_mib
+        self.free_huge_mib = hosts.huge_mib.copy()
+        self.total_mib = situation.usable_mib + hosts.huge_mib
+        self._take_memory()
+        self.population = np.bincount(self.destination - NOWHERE, minlength=len(hosts) + 1)[1:]
+        self.shut_off_mib = self._largest_shut_off()
+        """Room kept on each host for the largest VM that someone could start there."""
+        typical_cores = hosts.cores.sum() / max(1, np.count_nonzero(hosts.cores)) or 1.0
+        self.core_price = UNSERVED / situation.settings.policy.risk / float(typical_cores)
+        self._weights = usage.chance * self.core_price
+
+    def fork(self) -> Self:
+        """A copy to try something on."""
+        twin = copy(self)
+        for name in _CHANGING:
+            setattr(twin, name, getattr(self, name).copy())
+        return twin
+
+    def put(self, guest: Guest, host: int) -> None:
+        self._shift(guest, host, 1)
+        self.destination[list(guest.rows)] = host
+
+    def lift(self, guest: Guest) -> None:
+        """Take a guest off its destination, so that another can be chosen."""
+        if (host := int(self.destination[guest.rows[0]])) != NOWHERE:
+            self._shift(guest, host, -1)
+            self.destination[list(guest.rows)] = NOWHERE
+
+    def release_promises(self) -> None:
+        """Free the memory that is held, or kept for moves that have not begun, as a VM that starts would take it."""
+        situation, vms = self.situation, self.situation.snapshot.vms
+        self.free_mib += self.held_mib
+        for move in situation.ledger.moves.values():
+            if move.started is None and (vm := vms.row_of.get(move.vm_id)) is not None and vms.active[vm]:
+                free = self.free_huge_mib if vms.huge[vm] else self.free_mib
+                free[self.destination[vm]] += vms.memory_mib[vm]
+
+    def overflows(self, guest: Guest, host: int) -> bool:
+        """Whether the guest would take the host above `max_cpu` in the next step."""
+        return bool(guest.mean[0] and self.mean[0, host] + guest.mean[0] > self.situation.usable_cores[host])
+
+    def residents(self, host: int) -> Ints:
+        return np.flatnonzero(self.destination == host)
+
+    def occupied(self) -> Mask:
+        return np.asarray(self.population + self.situation.snapshot.hosts.jobs + self.held_mib > 0)
+
+    def cpu(self) -> Floats:
+        """Each host's expected load."""
+        return self.situation.outlook.vms.chance @ self.mean
+
+    def used_mib(self) -> Floats:
+        return self.total_mib - self.free_mib - self.free_huge_mib
+
+    def shortfall(self) -> Floats:
+        """The price, per step, of the CPU that each host is expected to leave unserved."""
+        return self._price(self.mean - self.situation.usable_cores, self.variance)
+
+    def shortfall_with(self, mean: Floats, variance: Floats, hosts: Ints) -> Floats:
+        """The same for some hosts, with further load: arrays whose last two axes are futures and those hosts."""
+        over = (self.mean - self.situation.usable_cores).take(hosts, axis=1)
+        return self._price(over + mean, self.variance.take(hosts, axis=1) + variance)
+
+    def added_shortfall(self, mean: Floats, variance: Floats, hosts: Ints) -> Floats:
+        """By how much a load, or each of a row of loads, would raise it on each of these hosts."""
+        over, spread = (self.mean - self.situation.usable_cores).take(hosts, axis=1), self.variance.take(hosts, axis=1)
+        return self._price(over + mean[..., None], spread + variance[..., None]) - self._price(over, spread)
+
+    @cached_property
+    def memory_swing(self) -> float:
+        """The deviation of the pool's memory demand of late, as a share of its mean."""
+        recent = self.situation.outlook.demand.recent_mib
+        return float(recent.std() / recent.mean()) if recent.any() else 0.0
+
+    def _price(self, over: Floats, variance: Floats) -> Floats:
+        return self._weights @ expected_excess(over, variance)
+
+    def _shift(self, guest: Guest, host: int, sign: int) -> None:
+        self.mean[:, host] += sign * guest.mean
+        self.variance[:, host] += sign * guest.variance
+        self.population[host] += sign * max(1, len(guest.rows))
+        if guest.shut_off:
+            if sign > 0:
+                self.shut_off_mib[host] = max(self.shut_off_mib[host], guest.memory_mib)
+        elif not guest.rows or self.situation.snapshot.vms.host[guest.rows[0]] != host:
+            self.free_mib[host] -= sign * guest.memory_mib
+            self.free_huge_mib[host] -= sign * guest.huge_mib
+
+    def _by_host(self, rows: Floats) -> Floats:
+        bins, count = self.destination - NOWHERE, len(self.open) + 1
+        return np.array([np.bincount(bins, row, count)[1:] for row in rows], np.float64)
+
+    def _take_memory(self) -> None:
+        snapshot = self.situation.snapshot
+        vms = snapshot.vms
+        taken = vms.memory_mib * vms.active
+        huge = taken * vms.huge
+        for free, sizes in ((self.free_mib, taken - huge), (self.free_huge_mib, huge)):
+            if sizes.any():
+                free -= snapshot.per_host(sizes)
+                if self.situation.destination is not vms.host:
+                    free -= self._by_host((sizes * (self.destination != vms.host))[None])[0]
+
+    def _largest_shut_off(self) -> Floats:
+        vms = self.situation.snapshot.vms
+        largest = np.zeros(len(self.open))
+        if len(rows := np.flatnonzero(vms.state == VmState.SHUT_OFF.value)):
+            hosts, sizes = self.destination[rows], vms.memory_mib[rows]
+            np.maximum.at(largest, hosts, sizes * (~vms.huge[rows] & (sizes <= self.situation.usable_mib[hosts])))
+        return largest
+
+
+def open_holds(situation: Situation) -> list[Booking]:
+    """The room that is held on one of the pool's hosts right now."""
+    holds, now = situation.ledger.holds, situation.now
+    bookings = (*holds, *(booking for booking in situation.outlook.bookings if booking not in holds))
+    on_one_host = (booking for booking in bookings if len(booking.named_hosts) == 1 and booking.memory_mib)
+    return [
+        hold for hold in on_one_host if hold.start <= now < hold.end and hold.named_hosts[0] in situation.fleet.row_of
+    ]
+
+
+def _held_room(situation: Situation) -> tuple[Floats, Floats]:
+    cores, mib = np.zeros((2, len(situation.snapshot.hosts)))
+    for hold in open_holds(situation):
+        row = situation.fleet.row_of[hold.named_hosts[0]]
+        cores[row] += hold.cores
+        mib[row] += hold.memory_mib
+    return cores, mib

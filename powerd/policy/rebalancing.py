@@ -1,0 +1,61 @@
+"""Optional moves that even out the hosts that stay on."""
+
+import numpy as np
+
+from powerd.cluster.actions import Move
+from powerd.cluster.reasons import Reason
+from powerd.placement import prices
+from powerd.placement.balance import Moves, imbalance, rank_moves
+from powerd.placement.choice import Choice
+from powerd.placement.filters import fitting
+from powerd.placement.guest import existing_guest
+from powerd.policy.draft import Draft
+
+# Imbalance ignores scale, so nothing moves while even the busiest host is below this share of CPU and of memory.
+_LEAST_LOAD = 0.5
+_LEAST_CUT = 0.1
+_HOSTS_AT_EACH_END = 8
+_MOVES_TRIED = 32
+
+
+def rebalance(draft: Draft) -> None:
+    """At most one move a step, and only for an imbalance that is both usual and present."""
+    situation = draft.situation
+    if not draft.has_vms or not situation.fresh_sample or situation.ledger.moves or not situation.snapshot.measured:
+        return
+    layout, vms = draft.layout, situation.snapshot.vms
+    counted = layout.open & (layout.total_mib > 0)
+    hosts = np.flatnonzero(counted & layout.occupied() if draft.need.empty_hosts else counted)
+    cpu, cores = layout.cpu()[hosts], situation.snapshot.hosts.cores[hosts]
+    mib, total_mib = layout.used_mib()[hosts], layout.total_mib[hosts]
+    usual = imbalance(cpu, cores, mib, total_mib)
+    present = imbalance(situation.snapshot.host_cpu[hosts], cores, mib, total_mib)
+    if min(usual, present) <= situation.settings.placement.rebalance_above:
+        return
+    if max((cpu / cores).max(), (mib / total_mib).max()) < _LEAST_LOAD:
+        return
+    by_load = np.argsort(cpu / cores + mib / total_mib, kind="stable")
+    rows = np.flatnonzero(draft.movable & vms.active & np.isin(vms.host, hosts[by_load[-_HOSTS_AT_EACH_END:]]))
+    vm, target = (grid.ravel() for grid in np.meshgrid(rows, by_load[:_HOSTS_AT_EACH_END]))
+    elsewhere = hosts[target] != vms.host[vm]
+    vm, target = vm[elsewhere], target[elsewhere]
+    usage = situation.outlook.vms
+    moves = Moves(vm, hosts.searchsorted(vms.host[vm]), target, usage.chance @ usage.mean[:, vm], vms.memory_mib[vm])
+    ranked = rank_moves(cpu, cores, mib, total_mib, moves, "topsis")
+    cutting = ranked.imbalance <= (1 - _LEAST_CUT) * usual
+    for index, left in zip(ranked.order[cutting][:_MOVES_TRIED], ranked.imbalance[cutting], strict=False):
+        if _is_harmless(draft, int(vm[index]), host := int(hosts[target[index]])):
+            text = "to bring the imbalance from {before:.2f} to {after:.2f}"
+            draft.actions.append(Move(int(vm[index]), host, Reason("rebalance", text, before=usual, after=left)))
+            return
+
+
+def _is_harmless(draft: Draft, vm: int, host: int) -> bool:
+    """It fits, and no later move would pay to undo it."""
+    layout, guest = draft.layout, existing_guest(draft.situation, vm)
+    if not fitting(layout, guest)[host] or not Choice(layout, guest, np.array([host])).cpu_risk.accepted[0]:
+        return False
+    trial = layout.fork()
+    trial.lift(guest)
+    trial.put(guest, host)
+    return bool((trial.shortfall() - layout.shortfall()).sum() * prices.MOVE_HORIZON < prices.LEAST_MOVE_PRICE)

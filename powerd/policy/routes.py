@@ -1,0 +1,149 @@
+"""Whether a host can be emptied, where each of its VMs would go, and whether that pays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, Ints
+from powerd.cluster.reasons import Reason
+from powerd.cluster.situation import Situation
+from powerd.placement import prices
+from powerd.placement.affinity import bundles
+from powerd.placement.filters import fitting, rejection
+from powerd.placement.guest import Guest
+from powerd.placement.layout import Layout
+from powerd.placement.ranking import WeightedScorer, choose
+from powerd.policy.draft import Draft
+
+# A surplus is expected to last this many times as long as it has so far.
+_LASTING = 2.0
+_FULL = 0.85
+
+
+class Route(NamedTuple):
+    targets: dict[int, int]
+    layout: Layout
+    """With the host emptied."""
+
+
+def find_route(draft: Draft, host: int) -> Route | Reason:
+    """A target for every VM of the host, or why it should stay on."""
+    situation, layout = draft.situation, draft.layout
+    rows = layout.residents(host)
+    if obstacle := immovable(draft, host, rows):
+        return obstacle
+    start = layout.fork()
+    start.open[host] = False
+    if not start.open.any():
+        return Reason("needed", "no other host can take its VMs")
+    budget = _budget(draft, host, rows) if draft.need.weigh_moves else np.inf
+    if (least := _least_added(start, rows)) >= budget:
+        return _does_not_pay(draft, rows, least)
+    guests = hardest_first(start, bundles(situation, rows.tolist()))
+    trial = start.fork()
+    # Most routes fail, and that is found much sooner without the scorers.
+    for scorers in (None, draft.plugins.scorers):
+        if homeless := assign(trial, guests, scorers):
+            return homeless
+        added = float((trial.shortfall() - start.shortfall()).dot(start.open))
+        if added >= budget:
+            return _does_not_pay(draft, rows, added)
+        route, trial = (
+            Route(dict(zip(rows.tolist(), trial.destination[rows].tolist(), strict=True)), trial),
+            start.fork(),
+        )
+    return route
+
+
+def immovable(draft: Draft, host: int, rows: Ints) -> Reason | None:
+    """What on the host cannot leave it now."""
+    situation, vms = draft.situation, draft.situation.snapshot.vms
+    if jobs := int(situation.snapshot.hosts.jobs[host]):
+        return Reason("jobs", "it runs {n:count job} that cannot move", n=jobs)
+    for vm, others in vms.copies.items():
+        if host in others or vms.host[vm] == host:
+            return Reason("vm-blocked", "{vm} is defined on more than one host", vm=vms.names[vm])
+    if draft.layout.held_mib[host]:
+        return Reason("booked", "it holds room for a VM about to start")
+    if not situation.migrates:
+        return Reason("no-migration", "it has {n:count VM}, and migration is off", n=len(rows))
+    for vm in rows.tolist():
+        if cause := vms.blockers.get(vm):
+            return Reason("vm-blocked", "{vm} cannot leave: {cause}", vm=vms.names[vm], cause=cause)
+    if len(resting := rows[~draft.movable[rows] | (vms.host[rows] != host)]):
+        return Reason("needed", "{vm} is moving, or has just moved", vm=vms.names[resting[0]])
+    if situation.snapshot.occupants[host] != len(rows):
+        return Reason("needed", "a VM is leaving it")
+    return None
+
+
+def hardest_first(layout: Layout, guests: list[Guest]) -> list[Guest]:
+    cores, mib = float(layout.situation.usable_cores.max()) or 1.0, float(layout.total_mib.max()) or 1.0
+
+    def difficulty(guest: Guest) -> tuple[bool, int, float]:
+        peak = max(guest.mean.tolist()) + max(guest.variance.tolist()) ** 0.5
+        return not guest.shut_off, len(guest.barred), max(peak / cores, (guest.memory_mib + guest.huge_mib) / mib)
+
+    return sorted(guests, key=difficulty, reverse=True)
+
+
+def assign(layout: Layout, guests: list[Guest], scorers: Sequence[WeightedScorer] | None) -> Reason | None:
+    """Gives each guest an open host, or says which has none. Without scorers, only the shortfall decides."""
+    for guest in guests:
+        layout.lift(guest)
+    for guest in guests:
+        hosts = (layout.open & fitting(layout, guest)).nonzero()[0]
+        if not len(hosts):
+            return _homeless(layout, guest)
+        if scorers is None:
+            target: int | None = int(hosts[layout.added_shortfall(guest.mean, guest.variance, hosts).argmin()])
+        else:
+            target = choose(layout, guest, scorers, hosts, safe=not guest.shut_off)
+        if target is None:
+            return Reason("needed", "{vm} would risk overloading any other host", vm=guest.name)
+        layout.put(guest, target)
+    return None
+
+
+def _homeless(layout: Layout, guest: Guest) -> Reason:
+    hosts = np.flatnonzero(layout.open)
+    if not len(hosts):
+        return Reason("needed", "no other host can take {vm}", vm=guest.name)
+    roomiest = int(hosts[layout.free_mib[hosts].argmax()])
+    name, cause = layout.situation.fleet.names[roomiest], rejection(layout, guest, roomiest)
+    return Reason("no-target", "{vm} fits on no other host ({host}: {cause})", vm=guest.name, host=name, cause=cause)
+
+
+def _does_not_pay(draft: Draft, rows: Ints, added: float) -> Reason:
+    text = "moving its {n:count VM} would cost more than it saves, with {cores:.2f} more cores expected to go unserved"
+    return Reason("needed", text, n=len(rows), cores=added / draft.layout.core_price)
+
+
+def _least_added(layout: Layout, rows: Ints) -> float:
+    """What the VMs would add to the shortfall if each had its first choice."""
+    usage = layout.situation.outlook.vms
+    added = layout.added_shortfall(usage.mean.T[rows], usage.variance.T[rows], np.flatnonzero(layout.open))
+    return float(added.min(axis=1).sum())
+
+
+def _budget(draft: Draft, host: int, rows: Ints) -> float:
+    """The most that the other hosts' shortfall may grow for the drain to pay."""
+    situation, vms = draft.situation, draft.situation.snapshot.vms
+    once = prices.move_price(vms.memory_mib[rows] * vms.active[rows]).sum() + prices.cycle_price(situation, host)
+    horizon = max(prices.switch_horizon(situation, host), _LASTING * _steps_of_surplus(draft, host))
+    return float(_saving(situation, host) + draft.layout.shortfall()[host] - once / horizon)
+
+
+def _saving(situation: Situation, host: int) -> float:
+    """What the host draws for being on, against a typical one. A frugal host is still worth a good part of one."""
+    idle: Floats = situation.fleet.idle_watts - situation.fleet.off_watts
+    return max(0.5, float(idle[host] / typical)) if (typical := idle.mean()) > 0 else 1.0
+
+
+def _steps_of_surplus(draft: Draft, host: int) -> int:
+    """For how long the pool could have done without the host."""
+    situation, demand = draft.situation, draft.situation.outlook.demand
+    cores = draft.cores(draft.serving) - situation.usable_cores[host]
+    busy = np.flatnonzero(demand.recent_cpu > _FULL * cores)
+    return len(demand.recent_cpu) - 1 - int(busy[-1]) if len(busy) else len(demand.recent_cpu)

@@ -1,0 +1,135 @@
+"""Which hosts to empty and power off, and what becomes of the drains under way."""
+
+import numpy as np
+
+from powerd.cluster.actions import CallOff, Drain, Move, Sleep
+from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.reasons import Reason
+from powerd.cluster.states import HostState
+from powerd.placement.affinity import bundles
+from powerd.placement.filters import fitting
+from powerd.policy import rules
+from powerd.policy.draft import Draft
+from powerd.policy.routes import assign, find_route
+
+# These bound the search. The hosts that are passed over take turns, so none waits for ever.
+_FAILED_ROUTES = 2
+_MOST_VMS = 100
+
+
+def follow_drains(draft: Draft) -> None:
+    situation = draft.situation
+    for host in situation.ledger.hosts_in(HostState.DRAINING).nonzero()[0].tolist():
+        if objection := draft.lack(draft.staying, keep=False) or _carry_on(draft, host):
+            draft.actions.append(CallOff(host, objection))
+            _take_back(draft, host)
+
+
+def sleep_surplus(draft: Draft) -> None:
+    situation, serving = draft.situation, draft.serving
+    surplus = draft.spare_cores(serving, keep=True)
+    if surplus < situation.usable_cores.min(where=serving, initial=np.inf) - 1e-6 or rules.freeze(situation):
+        return
+    allowed, slots = serving & rules.may_sleep(situation), rules.free_slots(situation)
+    occupied = situation.snapshot.occupants > 0
+    if draft.has_vms:
+        occupied |= draft.layout.occupied()
+    shutdowns = slots.shutdowns - sum(isinstance(action, Sleep) for action in draft.actions)
+    _sleep_empty(draft, allowed & ~occupied, shutdowns)
+    if draft.has_vms and draft.need.consolidate and situation.fresh_sample and situation.migrates:
+        _drain(draft, allowed & occupied, slots.drains)
+
+
+def without(draft: Draft, host: int) -> Mask:
+    serving = draft.serving
+    serving[host] = False
+    return serving
+
+
+def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> None:
+    while slots > 0:
+        for host in _in_order(draft, candidates).tolist():
+            candidates[host] = False
+            if not draft.lack(without(draft, host), keep=True):
+                break
+        else:
+            return
+        draft.staying[host] = False
+        if draft.has_vms:
+            draft.layout.open[host] = False
+        draft.actions.append(Sleep(host, _why_spare(draft)))
+        slots -= 1
+
+
+def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
+    situation, vms = draft.situation, draft.situation.snapshot.vms
+    stuck = situation.snapshot.per_host(~draft.movable) + situation.snapshot.hosts.jobs > 0
+    queue = _in_order(draft, candidates & ~stuck).tolist()
+    failures, moves = 0, 0
+    while queue and slots and failures < _FAILED_ROUTES and moves < _MOST_VMS:
+        host = queue.pop(situation.outlook.demand.samples % len(queue) if failures else 0)
+        remaining = without(draft, host)
+        rows = draft.layout.residents(host)
+        if draft.lack_of_capacity(remaining, keep=True) or (vms.host[rows] != host).any():
+            continue
+        route = find_route(draft, host)
+        if isinstance(route, Reason) or draft.lack(remaining, keep=True, layout=route.layout):
+            failures += 1
+            continue
+        draft.layout, draft.staying[host] = route.layout, False
+        draft.actions.append(Drain(host, route.targets, _why_spare(draft)))
+        slots, moves = slots - 1, moves + len(rows)
+
+
+def _in_order(draft: Draft, candidates: Mask) -> Ints:
+    surplus = draft.spare_cores(draft.serving, keep=True)
+    hosts = np.flatnonzero(candidates & (draft.situation.usable_cores <= surplus + 1e-6))
+    return np.asarray(draft.plugins.selector.to_sleep(draft.situation, hosts, surplus)) if len(hosts) else hosts
+
+
+def _why_spare(draft: Draft) -> Reason:
+    need = draft.need.reason
+    return Reason(need.code, "{need}, {cores:n} stay on", need=need, cores=draft.cores(draft.staying))
+
+
+def _carry_on(draft: Draft, host: int) -> Reason | None:
+    """Adds the next actions of a drain, or says why it cannot go on."""
+    situation, vms = draft.situation, draft.situation.snapshot.vms
+    if not situation.snapshot.occupants[host]:
+        draft.actions.append(Sleep(host, _why_spare(draft)))
+        return None
+    if situation.snapshot.hosts.jobs[host] or any(host in others for others in vms.copies.values()):
+        return Reason("work-arrived", "work that cannot move has arrived on it")
+    if len(arrived := draft.layout.residents(host)):
+        return Reason("work-arrived", "{vm} is on it and has no move planned", vm=vms.names[arrived[0]])
+    queued = _queued(draft, host)
+    for vm in queued:
+        if not draft.movable[vm]:
+            cause = vms.blockers.get(vm, "it may not move now")
+            return Reason("vm-blocked", "{vm} cannot leave: {cause}", vm=vms.names[vm], cause=cause)
+    layout = draft.layout.fork()
+    for guest in bundles(situation, queued):
+        target = int(layout.destination[guest.rows[0]])
+        layout.lift(guest)
+        if layout.open[target] and fitting(layout, guest)[target] and not layout.overflows(guest, target):
+            layout.put(guest, target)
+        elif homeless := assign(layout, [guest], draft.plugins.scorers):
+            return homeless
+    draft.layout = layout
+    why = Reason("drain", "to empty {host}", host=situation.fleet.names[host])
+    draft.actions.extend(Move(vm, int(layout.destination[vm]), why) for vm in queued)
+    return None
+
+
+def _queued(draft: Draft, host: int) -> list[int]:
+    situation, vms = draft.situation, draft.situation.snapshot.vms
+    rows = (vms.row_of.get(move.vm_id) for move in situation.ledger.moves.values() if move.started is None)
+    return [row for row in rows if row is not None and vms.host[row] == host]
+
+
+def _take_back(draft: Draft, host: int) -> None:
+    """The host stays on, with the VMs that have not left yet."""
+    draft.staying[host] = draft.situation.snapshot.hosts.readable[host]
+    for guest in bundles(draft.situation, _queued(draft, host)):
+        draft.layout.lift(guest)
+        draft.layout.put(guest, host)

@@ -1,0 +1,105 @@
+"""Which hosts to wake, and why."""
+
+import numpy as np
+
+from powerd.cluster.actions import Wake
+from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.reasons import Reason
+from powerd.placement.filters import fitting
+from powerd.placement.guest import existing_guest
+from powerd.placement.prices import cycle_price, switch_horizon
+from powerd.policy import rules
+from powerd.policy.draft import Draft
+from powerd.policy.relief import overloaded_now, unload_onto
+
+# What a host of any size mends, or none does.
+_ABOUT_ONE_VM = ("floor-fit", "room-to-start")
+_KINDS_TRIED = 4
+
+
+def wake_for_need(draft: Draft) -> None:
+    """For the strategy's need, the floor and the memory headroom. A failed wake leaves a lack, so another follows."""
+    while lack := draft.lack(draft.staying, keep=False):
+        urgent = draft.is_short_now()
+        if not len(hosts := _in_order(draft, _asleep(draft, urgent))):
+            return
+        if lack.code in _ABOUT_ONE_VM:
+            if _still_lacks(draft, hosts, lack):
+                return
+            hosts = next(
+                (hosts[n:] for n in range(len(hosts)) if not _still_lacks(draft, hosts[n : n + 1], lack)), hosts
+            )
+        _wake(draft, int(hosts[0]), lack, urgent)
+
+
+def wake_for_waiting_vms(draft: Draft) -> None:
+    vms = draft.situation.snapshot.vms
+    waiting = np.flatnonzero(vms.waiting)
+    for vm in waiting[np.argsort(-vms.memory_mib[waiting], kind="stable")].tolist():
+        layout, guest = draft.layout, existing_guest(draft.situation, vm)
+        fits = fitting(layout, guest, urgent=True)
+        if (ready := fits & (layout.open | (draft.staying & ~draft.situation.serving))).any():
+            layout.put(guest, int(np.where(ready, layout.free_mib, np.inf).argmin()))
+        elif len(hosts := _in_order(draft, fits & _asleep(draft, True))):
+            text = "{vm} waits for {wanted:mib} of memory, which no running host has free"
+            _wake(draft, int(hosts[0]), Reason("vm-waiting", text, vm=guest.name, wanted=vms.memory_mib[vm]), True)
+            layout.put(guest, int(hosts[0]))
+
+
+def wake_for_relief(draft: Draft) -> None:
+    """For hosts that are about to saturate, when moves among the running ones cannot help."""
+    situation = draft.situation
+    if draft.layout.shortfall().dot(situation.serving) <= 1:
+        return
+    urgent = bool(overloaded_now(draft.layout).any())
+    if not urgent and not (situation.fresh_sample and draft.need.weigh_moves):
+        return
+    trial, movable = draft.layout, draft.movable_in_shortage.copy()
+    for host in np.flatnonzero(draft.staying & ~situation.serving).tolist():
+        if relief := unload_onto(trial, host, movable, 0.0):
+            trial = relief.layout
+    while len(hosts := _in_order(draft, _asleep(draft, urgent))):
+        for host in _one_of_each_kind(draft, hosts):
+            cost = 1 + cycle_price(situation, host) / switch_horizon(situation, host)
+            if relief := unload_onto(trial, host, movable, cost):
+                break
+        else:
+            return
+        trial = relief.layout
+        text = "{hosts:names} may run {cores:n} cores short, and no running host has room"
+        names = [situation.fleet.names[source] for source in relief.sources]
+        _wake(draft, host, Reason("saturation", text, hosts=names, cores=relief.cores), urgent)
+
+
+def _one_of_each_kind(draft: Draft, hosts: Ints) -> list[int]:
+    """Hosts of one size that the same VMs are barred from would all give the same answer."""
+    situation = draft.situation
+    kinds: dict[object, int] = {}
+    for host in hosts[: 16 * _KINDS_TRIED].tolist():
+        bars = tuple(host in barred for barred in situation.snapshot.vms.barred)
+        kinds.setdefault((situation.usable_cores[host], situation.usable_mib[host], bars), host)
+    return list(kinds.values())[:_KINDS_TRIED]
+
+
+def _still_lacks(draft: Draft, woken: Ints, lack: Reason) -> bool:
+    staying = draft.staying.copy()
+    staying[woken] = True
+    left = draft.lack(staying, keep=False)
+    return left is not None and left.code == lack.code
+
+
+def _asleep(draft: Draft, urgent: bool) -> Mask:
+    return rules.may_wake(draft.situation, urgent) & ~draft.staying & ~draft.situation.snapshot.hosts.closed
+
+
+def _in_order(draft: Draft, candidates: Mask) -> Ints:
+    if not len(hosts := np.flatnonzero(candidates)):
+        return hosts
+    missing = max(0.0, -draft.spare_cores(draft.staying, keep=False))
+    return np.asarray(draft.plugins.selector.to_wake(draft.situation, hosts, missing))
+
+
+def _wake(draft: Draft, host: int, why: Reason, urgent: bool) -> None:
+    draft.staying[host] = True
+    reason = Reason(why.code, "{why}, {cores:n} cores will be on", why=why, cores=draft.cores(draft.staying))
+    draft.actions.append(Wake(host, reason, urgent))

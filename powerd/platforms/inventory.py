@@ -1,0 +1,187 @@
+"""Puts readings of hosts together as snapshots, in which every VM keeps its row."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from powerd.cluster.columns import NOWHERE, Mask
+from powerd.cluster.reasons import Reason
+from powerd.cluster.snapshot import Hosts, Snapshot, Vms, VmState
+from powerd.platforms.compatibility import Compatibility
+from powerd.platforms.meters import CpuMeter
+from powerd.platforms.readings import HostFacts, HostReading, VmReading, local_disk, name_taken
+from powerd.settings.hosts import HostSettings
+
+_NEVER_SEEN = HostFacts(0, 0, 0, frozenset())
+_FREE_ROW = VmReading("", "", VmState.ABSENT, 0, 0)
+
+
+class Listing(NamedTuple):
+    host: int
+    vm: VmReading
+
+
+class Inventory:
+    def __init__(self, hosts: Sequence[HostSettings]) -> None:
+        self._settings = hosts
+        self._names = tuple(host.name for host in hosts)
+        self.readings: dict[str, HostReading] = {}
+        """The latest of each host that has ever answered."""
+        self.meter = CpuMeter()
+        self._rows: dict[str, int] = {}
+        self._ids: tuple[str, ...] = ()
+        self._vm_names: tuple[str, ...] = ()
+        self._compatibility = Compatibility([])
+
+    def snapshot(
+        self, now: float, fresh: Mapping[str, HostReading], problems: Mapping[str, str], moving: Collection[str] = ()
+    ) -> Snapshot:
+        """`moving` are the ids of VMs that powerd itself is migrating, which is no cause for a blocker."""
+        measured = [self.meter.add(name, reading) for name, reading in fresh.items()]
+        self.readings.update(fresh)
+        readable = [name in fresh for name in self._names]
+        home, further = self._listings(readable)
+        self.meter.keep({vm_id for vm_id, seen in home.items() if seen.vm.state != VmState.SHUT_OFF})
+        vms = self._vms(self._in_rows(home), further, moving)
+        return Snapshot(now, self._hosts(np.array(readable, np.bool_), problems), vms, measured=all(measured))
+
+    def storage_hosts(self) -> dict[str, list[str]]:
+        """The hosts that serve storage to others, each with its clients."""
+        clients = defaultdict(set)
+        for name, reading in self.readings.items():
+            for server in reading.facts.storage_servers:
+                clients[server].add(name)
+        served = {
+            name: sorted({client for alias in reading.facts.aliases for client in clients.get(alias, ())} - {name})
+            for name, reading in self.readings.items()
+        }
+        return {name: others for name, others in served.items() if others}
+
+    def _hosts(self, readable: Mask, problems: Mapping[str, str]) -> Hosts:
+        readings = [self.readings.get(name) for name in self._names]
+        facts = [reading.facts if reading else _NEVER_SEEN for reading in readings]
+        pairs = list(zip(self._settings, facts, strict=True))
+        usable = np.array([host.usable_mib(seen.memory_mib) for host, seen in pairs], np.float64)
+        huge = np.array([seen.huge_mib for seen in facts], np.float64)
+        runs_powerd = [bool(r and (r.facts.is_powerd or any(vm.is_powerd for vm in r.vms))) for r in readings]
+        servers = self.storage_hosts()
+        return Hosts(
+            names=self._names,
+            readable=readable,
+            cores=np.array([host.cores or seen.cores for host, seen in pairs], np.float64),
+            memory_mib=np.maximum(usable - huge, 0.0),
+            huge_mib=huge,
+            fixed_cpu=np.zeros(len(facts)),
+            fixed_mib=np.zeros(len(facts)),
+            jobs=np.array([name in servers for name in self._names], np.int64),
+            closed=np.zeros(len(facts), np.bool_),
+            runs_powerd=np.array(runs_powerd, np.bool_),
+            services=tuple(seen.services for seen in facts),
+            problems={row: problems[name] for row, name in enumerate(self._names) if name in problems},
+        )
+
+    def _listings(self, readable: Sequence[bool]) -> tuple[dict[str, Listing], dict[str, list[Listing]]]:
+        """By VM id: where each VM is, and where else it is listed."""
+        home: dict[str, Listing] = {}
+        further: dict[str, list[Listing]] = defaultdict(list)
+        for host, name in enumerate(self._names):
+            for vm in self.readings[name].vms if name in self.readings else ():
+                if vm.id in home:
+                    further[vm.id].append(Listing(host, vm))
+                else:
+                    home[vm.id] = Listing(host, vm)
+        for vm_id, others in further.items():
+            first, *rest = sorted([home[vm_id], *others], key=lambda seen: (seen.vm.state, not readable[seen.host]))
+            home[vm_id] = first
+            if readable[first.host] and first.vm.state == VmState.RUNNING:
+                # It has left a host that no longer answers, where only a definition may remain.
+                rest = [seen for seen in rest if readable[seen.host] or seen.vm.state == VmState.SHUT_OFF]
+            others[:] = rest
+        return home, {vm_id: others for vm_id, others in further.items() if others}
+
+    def _in_rows(self, home: Mapping[str, Listing]) -> list[Listing]:
+        """A row stays free for at least one snapshot, so that no one takes its next VM for the last."""
+        if home.keys() != self._rows.keys():
+            free = (row for row, vm_id in enumerate(self._ids) if not vm_id)
+            end = len(self._ids)
+            self._rows = {vm_id: row for vm_id, row in self._rows.items() if vm_id in home}
+            for vm_id in home:
+                if vm_id not in self._rows:
+                    self._rows[vm_id] = row = next(free, end)
+                    end = max(end, row + 1)
+        rows = [Listing(NOWHERE, _FREE_ROW)] * max(len(self._ids), max(self._rows.values(), default=-1) + 1)
+        for vm_id, row in self._rows.items():
+            rows[row] = home[vm_id]
+        ids, names = tuple(seen.vm.id for seen in rows), tuple(seen.vm.name for seen in rows)
+        self._ids = self._ids if ids == self._ids else ids
+        self._vm_names = self._vm_names if names == self._vm_names else names
+        return rows
+
+    def _vms(self, rows: list[Listing], further: Mapping[str, list[Listing]], moving: Collection[str]) -> Vms:
+        offers = [self.readings[name].facts.offers if name in self.readings else None for name in self._names]
+        if offers != self._compatibility.offers:
+            self._compatibility = Compatibility(offers)
+        vms = [seen.vm for seen in rows]
+        blockers = {row: blocker for row, vm in enumerate(vms) if (blocker := vm.blocker or self._local_volume(vm))}
+        incoming, copies = {}, {}
+        for vm_id, others in further.items():
+            row = self._rows[vm_id]
+            active = [seen.host for seen in others if seen.vm.state != VmState.SHUT_OFF]
+            if active:
+                incoming[row] = active[0]
+            if rest := tuple(seen.host for seen in others if seen.host != incoming.get(row)):
+                copies[row] = rest
+            hosts = [self._names[seen.host] for seen in others]
+            blockers[row] = (
+                Reason("on_two_hosts", "it is also active on {hosts:names}, as in a migration", hosts=hosts)
+                if active
+                else Reason("defined_twice", "it is also defined on {hosts:names}", hosts=hosts)
+            )
+        kinds = [0 if row in blockers else self._compatibility.kind(vm.needs) for row, vm in enumerate(vms)]
+        columns = Vms(
+            ids=self._ids,
+            names=self._vm_names,
+            state=np.array([vm.state for vm in vms], np.int64),
+            host=np.array([seen.host for seen in rows], np.int64),
+            vcpus=np.array([vm.vcpus for vm in vms], np.float64),
+            memory_mib=np.array([vm.memory_mib for vm in vms], np.float64),
+            huge=np.array([vm.huge for vm in vms], np.bool_),
+            cpu=np.array([self.meter.cores_of(vm) for vm in vms], np.float64),
+            autostart=np.array([vm.autostart for vm in vms], np.bool_),
+            kind=np.array(kinds, np.int64),
+            barred=tuple(self._compatibility.barred),
+            blockers={row: blocker for row, blocker in blockers.items() if self._ids[row] not in moving},
+            incoming=incoming,
+            copies=copies,
+        )
+        return _with_name_clashes(columns, further)
+
+    def _local_volume(self, vm: VmReading) -> Reason | None:
+        """A block device is local unless a second host shows the same one."""
+        for volume in vm.volumes:
+            if self._compatibility.is_private(volume):
+                return local_disk(volume.name)
+        return None
+
+
+def _with_name_clashes(vms: Vms, further: Mapping[str, list[Listing]]) -> Vms:
+    """A host cannot hold two VMs of one name."""
+    rows_by_name = defaultdict(list)
+    for row, name in enumerate(vms.names):
+        rows_by_name[name].append(row)
+    clashes = [rows for name, rows in rows_by_name.items() if name and len(rows) > 1]
+    if not clashes:
+        return vms
+    kinds, barred = vms.kind.copy(), list(vms.barred)
+    for rows in clashes:
+        reason = name_taken(vms.names[rows[0]])
+        hosts = {int(vms.host[row]) for row in rows}
+        hosts.update(seen.host for row in rows for seen in further.get(vms.ids[row], ()))
+        taken = dict.fromkeys(hosts, reason)
+        for row in rows:
+            barred.append({**barred[kinds[row]], **{host: why for host, why in taken.items() if host != vms.host[row]}})
+            kinds[row] = len(barred) - 1
+    return replace(vms, kind=kinds, barred=tuple(barred))

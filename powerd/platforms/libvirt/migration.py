@@ -1,0 +1,166 @@
+"""Moves a VM, and works out afterwards where it is.
+
+powerd talks to both hosts itself. They then need no login on each other, and libvirt cancels the migration if
+powerd dies, where a peer-to-peer one would go on unwatched.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+from powerd.cluster.states import MoveRecord
+from powerd.errors import PlatformError
+from powerd.platforms.libvirt.connection import Connection, Domain, api, find, translated
+from powerd.platforms.libvirt.identity import Identity
+from powerd.platforms.libvirt.preflight import objection
+from powerd.platforms.readers import in_background, within
+from powerd.settings.root import Settings
+
+_POLL_SECONDS = 0.2
+_CARRY_DEFINITION = api.VIR_MIGRATE_PERSIST_DEST | api.VIR_MIGRATE_UNDEFINE_SOURCE
+_LIVE = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
+
+
+class Migration:
+    def __init__(
+        self, move: MoveRecord, settings: Settings, connected: Callable[[str], AbstractContextManager[Connection]]
+    ) -> None:
+        self._move, self._settings, self._connected = move, settings, connected
+        self._patience = settings.timeouts.read
+        self._hosts = f"{move.source} or {move.target}"
+        self._called_off = False
+        self._begun = False
+
+    def run(self, timeout: float, me: Identity) -> None:
+        transfer = in_background(lambda: self._transfer(me))
+        failure = self._outcome(transfer, timeout)
+        if not self._begun:
+            raise PlatformError(failure or "it was called off")
+        try:
+            arrived = self.settle()
+        except PlatformError as error:
+            raise PlatformError(f"{failure}; {error}" if failure else str(error)) from None
+        if not arrived:
+            raise PlatformError(failure or f"it did not end up on {self._move.target}")
+
+    def _transfer(self, me: Identity) -> None:
+        move = self._move
+        with self._connected(move.target) as target, self._connected(move.source) as source, translated():
+            domain = find(source, move.vm_id)
+            if domain is None:
+                raise PlatformError(f"it is no longer on {move.source}")
+            if reason := objection(move, domain, target, self._settings, me):
+                raise PlatformError(reason.words())
+            self._move = replace(move, autostart=bool(domain.autostart()))
+            flags = _LIVE if move.live else api.VIR_MIGRATE_OFFLINE
+            flags |= _CARRY_DEFINITION if domain.isPersistent() else 0
+            # Set before the other is read, so that this thread and the one that calls it off cannot miss each other.
+            self._begun = True
+            if not self._called_off:
+                domain.migrate3(target, {}, flags)
+
+    def _outcome(self, transfer: Future[None], timeout: float) -> str | None:
+        """What went wrong, if anything."""
+        deadline = time.monotonic() + timeout
+        # libvirt's open() has no time-out, and a host that hangs there must not cost the whole of a migration's.
+        if not wait([transfer], min(timeout, 3 * self._patience)).done and self._begun:
+            wait([transfer], max(0.0, deadline - time.monotonic()))
+        if transfer.done():
+            error = transfer.exception()
+            return str(error) if error else None
+        self._called_off = True
+        if not self._begun:
+            return f"{self._hosts} did not answer in time"
+        within_grace = time.monotonic() + 3 * self._patience
+        while not transfer.done() and time.monotonic() < within_grace:
+            with suppress(PlatformError):  # too early or too late to abort; `settle` sees what came of it
+                within(self._patience, self._move.source, self._abort)
+            wait([transfer], _POLL_SECONDS)
+        return f"it did not finish within {timeout:g} s and was aborted"
+
+    def _abort(self) -> None:
+        with self._connected(self._move.source) as source:
+            if (domain := find(source, self._move.vm_id)) is not None and _is_leaving(domain):
+                domain.abortJob()
+
+    def settle(self) -> bool:
+        """Leaves the VM on one host, and says whether that is the target. Raises while that cannot be told."""
+        deadline = time.monotonic() + self._patience
+        while (arrived := within(2 * self._patience, self._hosts, self._settle_once)) is None:
+            if time.monotonic() > deadline:
+                raise PlatformError(f"libvirt is still busy with the move of {self._move.vm_name}")
+            time.sleep(_POLL_SECONDS)
+        return arrived
+
+    def _settle_once(self) -> bool | None:
+        """None while libvirt is still at it."""
+        move = self._move
+        with self._connected(move.source) as source:
+            old = find(source, move.vm_id)
+            if old is not None and _is_leaving(old):
+                with suppress(api.libvirtError):
+                    old.abortJob()
+                return None
+            if move.live and old is not None and _has_control(old):
+                return False
+            with self._connected(move.target) as target:
+                new = find(target, move.vm_id)
+                return self._settle_live(old, new) if move.live else self._settle_offline(old, new)
+
+    def _settle_live(self, old: Domain | None, new: Domain | None) -> bool | None:
+        """The source has given up control: it is gone, shut off, or paused for the hand-over."""
+        waiting = old is not None and old.isActive()
+        if new is not None and new.isActive():
+            return self._finish(old, new) if _has_control(new) else None
+        if not waiting:
+            return new is not None and self._finish(old, new)
+        assert old is not None
+        # libvirt defines a VM on the target before it lets it run there. So if it is not there, it has not run.
+        if new is not None or not old.isPersistent():
+            raise PlatformError(
+                f"{self._move.vm_name} is paused on {self._move.source} and may have run on {self._move.target} "
+                "since: resume or destroy it by hand"
+            )
+        old.resume()
+        return False
+
+    def _settle_offline(self, old: Domain | None, new: Domain | None) -> bool:
+        if new is not None and old is not None and old.isActive():
+            if not new.isActive():  # someone started it at the last moment
+                _undefine(new)
+            return False
+        return new is not None and self._finish(old, new)
+
+    def _finish(self, old: Domain | None, new: Domain) -> bool:
+        if self._move.autostart and new.isPersistent():
+            new.setAutostart(1)
+        if old is not None:
+            if old.isPersistent() and new.isPersistent():
+                _undefine(old)
+            if (left := find(old.connect(), self._move.vm_id)) is not None and left.isActive():
+                left.destroy()
+        return True
+
+
+def _is_leaving(domain: Domain) -> bool:
+    try:
+        return bool(domain.jobStats().get("operation") == api.VIR_DOMAIN_JOB_OPERATION_MIGRATION_OUT)
+    except api.libvirtError as error:
+        if error.get_error_code() not in (api.VIR_ERR_OPERATION_INVALID, api.VIR_ERR_NO_DOMAIN):
+            raise
+        return False
+
+
+def _has_control(domain: Domain) -> bool:
+    """Whether this copy is the one that the guest lives in."""
+    state, cause = domain.state()
+    in_hand_over = cause in (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
+    return bool(state != api.VIR_DOMAIN_SHUTOFF and not (state == api.VIR_DOMAIN_PAUSED and in_hand_over))
+
+
+def _undefine(domain: Domain) -> None:
+    """NVRAM and TPM state may be on shared storage, where the other copy uses them."""
+    keep_tpm = api.VIR_DOMAIN_UNDEFINE_KEEP_TPM if domain.connect().getLibVersion() >= 8_009_000 else 0
+    domain.undefineFlags(api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | keep_tpm)

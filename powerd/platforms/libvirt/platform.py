@@ -1,0 +1,138 @@
+"""A pool of libvirt hosts."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import TypeVar
+
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import MoveRecord
+from powerd.errors import PlatformError
+from powerd.platforms import memory
+from powerd.platforms.inventory import Inventory
+from powerd.platforms.libvirt.connection import Connection, api, connected
+from powerd.platforms.libvirt.identity import Identity
+from powerd.platforms.libvirt.migration import Migration
+from powerd.platforms.libvirt.reader import HostReader
+from powerd.platforms.readers import Readers, within
+from powerd.platforms.readings import HostReading
+from powerd.settings.root import Settings
+
+T = TypeVar("T")
+
+
+class LibvirtPlatform:
+    """Reads always go through read-only connections. If the platform is read-only, it opens no others."""
+
+    migrates = True
+
+    def __init__(self, settings: Settings, read_only: bool) -> None:
+        self._settings, self._read_only = settings, read_only
+        self._uris = {host.name: host.uri for host in settings.hosts}
+        self._outdated = {name: threading.Event() for name in self._uris}
+        self._inventory = Inventory(settings.hosts)
+        self._moving: set[str] = set()
+        self._moved: set[str] = set()
+        self._problems: dict[str, str] = {}
+
+    @cached_property
+    def _me(self) -> Identity:
+        return Identity.of_this_machine()
+
+    @cached_property
+    def _readers(self) -> Readers[HostReading]:
+        settings = self._settings
+        sources = {
+            host.name: partial(HostReader, host, settings, self._me, self._outdated[host.name])
+            for host in settings.hosts
+        }
+        return Readers(sources, settings.timeouts.read, probe_pause=settings.interval / 4)
+
+    def observe(self, now: float) -> Snapshot:
+        self._moved = set()
+        self._moved |= self._moving
+        fresh, self._problems = self._readers.read_all()
+        return self._inventory.snapshot(now, fresh, self._problems, self._moved)
+
+    def occupants(self, host: str) -> list[str]:
+        return self._ask(host, lambda connection: sorted(domain.name() for domain in connection.listAllDomains()))
+
+    def close_host(self, host: str) -> None:
+        """libvirt cannot close a host. The next read looks at all of its VMs afresh, though."""
+        self._outdated[host].set()
+
+    def open_host(self, host: str) -> None:
+        self._outdated[host].set()
+
+    def before_wake(self, host: str) -> None:
+        """libvirt need not be told."""
+
+    def after_shutdown(self, host: str) -> None:
+        """libvirt need not be told."""
+
+    def migrate(self, move: MoveRecord, timeout: float) -> None:
+        with self._migration(move) as migration:
+            migration.run(timeout, self._me)
+
+    def recover(self, move: MoveRecord) -> bool:
+        with self._migration(move) as migration:
+            return migration.settle()
+
+    def switch_worker(self, host: str, vm_id: str, on: bool) -> None:
+        def switch(connection: Connection) -> None:
+            domain = connection.lookupByUUIDString(vm_id)
+            state, _ = domain.state()
+            if not on:
+                if state == api.VIR_DOMAIN_RUNNING:
+                    domain.shutdown()
+            elif state == api.VIR_DOMAIN_SHUTOFF:
+                domain.create()
+            elif state == api.VIR_DOMAIN_PAUSED:
+                domain.resume()
+            elif state == api.VIR_DOMAIN_PMSUSPENDED:
+                domain.pMWakeup()
+
+        self._require_write_access()
+        self._ask(host, switch, read_only=False, patience=6)  # starting a large VM takes a while
+
+    def disconnect(self) -> None:
+        """Migrations that are under way have connections of their own, and go on."""
+        if "_readers" in vars(self):
+            self._readers.close()
+
+    def dump(self) -> bytes:
+        """What a later platform cannot find out while hosts are asleep or silent."""
+        return memory.dump(self._inventory, silent=self._problems.keys())
+
+    def load(self, dumped: bytes) -> None:
+        memory.load(self._inventory, dumped, hosts=self._uris.keys())
+
+    def _ask(self, host: str, call: Callable[[Connection], T], read_only: bool = True, patience: float = 1) -> T:
+        def ask() -> T:
+            with self._connected(host, read_only) as connection:
+                return call(connection)
+
+        return within(patience * self._settings.timeouts.read, host, ask)
+
+    def _connected(self, host: str, read_only: bool) -> AbstractContextManager[Connection]:
+        if host not in self._uris:
+            raise PlatformError(f"{host} is not a host of this pool")
+        # Losing the connection cancels a migration, which itself crowds the network: so be slow to give up.
+        return connected(host, self._uris[host], read_only=read_only, silence=2 * self._settings.timeouts.read)
+
+    def _require_write_access(self) -> None:
+        if self._read_only:
+            raise PlatformError("the platform is read-only")
+
+    @contextmanager
+    def _migration(self, move: MoveRecord) -> Iterator[Migration]:
+        self._require_write_access()
+        self._moving.add(move.vm_id)
+        self._moved.add(move.vm_id)
+        try:
+            yield Migration(move, self._settings, partial(self._connected, read_only=False))
+        finally:
+            self._moving.discard(move.vm_id)
+            if move.source in self._outdated:
+                self._outdated[move.source].set()

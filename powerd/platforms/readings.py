@@ -1,0 +1,76 @@
+"""What one read of one host found, before it is put into columns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from powerd.cluster.reasons import Reason
+from powerd.cluster.snapshot import VmState
+
+
+class Feature(NamedTuple):
+    """Something that a host offers and a VM needs, such as a network."""
+
+    kind: str
+    name: str
+    identity: str = ""
+    """Tells apart things of the same name that are not interchangeable."""
+
+    def missing(self) -> Reason:
+        return Reason(f"lacks_{self.kind.lower().replace(' ', '_')}", "it has no {kind} {name}", **self._asdict())
+
+
+def local_disk(path: str) -> Reason:
+    return Reason("local_disk", "it has a writable local disk, {path}", path=path)
+
+
+def name_taken(name: str) -> Reason:
+    return Reason("name_taken", "it has another VM named {name}", name=name)
+
+
+class CpuCounter(NamedTuple):
+    run: int
+    """Changes when the VM's process does, which restarts the counter."""
+    used_seconds: float
+    waited_seconds: float
+
+
+class VmReading(NamedTuple):
+    id: str
+    name: str
+    state: VmState
+    vcpus: float
+    memory_mib: float
+    huge: bool = False
+    autostart: bool = False
+    counter: CpuCounter | None = None
+    needs: frozenset[Feature] = frozenset()
+    volumes: tuple[Feature, ...] = ()
+    """Those of its needs that are writable block devices."""
+    blocker: Reason | None = None
+    is_powerd: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HostFacts:
+    """What seldom changes, and is remembered while the host sleeps."""
+
+    cores: float
+    memory_mib: float
+    """All of it, huge pages included."""
+    huge_mib: float
+    offers: frozenset[Feature]
+    services: frozenset[str] = frozenset()
+    aliases: frozenset[str] = frozenset()
+    """The names by which other hosts may know it."""
+    storage_servers: frozenset[str] = frozenset()
+    """The machines that its storage comes from."""
+    uuid: str = ""
+    is_powerd: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HostReading:
+    facts: HostFacts
+    vms: tuple[VmReading, ...]
+    clock: float
+    """The monotonic time at which the counters were read."""

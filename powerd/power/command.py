@@ -18,7 +18,7 @@ from powerd.settings.units import Seconds
 
 
 class CommandSettings(PasswordSource, BuiltInSettings):
-    on: Arguments
+    on: Arguments = Field(examples=[["pdu", "cycle", "{n}"]])
     """The program and arguments that start the host. No shell reads them. Each program gets the host's name in
     POWERD_HOST and any password in POWERD_PASSWORD."""
 
@@ -92,9 +92,8 @@ class Command:
         on, off = (bool(re.search(pattern, output, re.I)) for pattern in (settings.on_pattern, settings.off_pattern))
         if on == off:
             matches = "both on_pattern and" if on else "neither on_pattern nor"
-            raise PowerError(
-                f"the status command of {self._name} printed {self._quoted(output)}, which matches {matches} off_pattern"
-            )
+            printed = f"the status command of {self._name} printed {self._quoted(output)}"
+            raise PowerError(f"{printed}, which matches {matches} off_pattern")
         return Power.ON if on else Power.OFF
 
     def power_on(self) -> None:

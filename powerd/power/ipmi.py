@@ -28,7 +28,7 @@ _UNSUPPORTED = re.compile(r"invalid command|invalid data field|not supported|com
 
 
 class IpmiSettings(BmcSettings):
-    address: Address
+    address: Address = Field(examples=["{name}-bmc.example.com"])
     """The BMC's host name or IP address."""
 
     port: Port = 623

@@ -24,7 +24,7 @@ _MOST_PAGES = 20
 
 
 class RedfishSettings(BmcSettings):
-    address: str
+    address: str = Field(examples=["{name}-bmc.example.com"])
     """The BMC's host name or IP address, or a URL such as `https://bmc1:8443`."""
 
     port: Port | None = None

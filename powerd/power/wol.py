@@ -24,7 +24,7 @@ _LIBVIRT_TARGETS = {"suspend": "mem", "hibernate": "disk"}
 
 
 class WolSettings(BuiltInSettings):
-    mac: str
+    mac: str = Field(examples=["52:54:00:12:34:56"])
     """The MAC address of the network card that wakes the host."""
 
     address: Address = "255.255.255.255"

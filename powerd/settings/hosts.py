@@ -11,7 +11,7 @@ DEFAULT_POOL = "default"
 
 
 class HostSettings(Section):
-    name: str = Field(min_length=1, max_length=253)
+    name: str = Field(min_length=1, max_length=253, examples=["kvm[01-04]"])
     """The host's name in logs and commands; for Slurm, its node name. A range such as `kvm[01-40]` stands for
     many hosts."""
 

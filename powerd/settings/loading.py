@@ -98,14 +98,20 @@ def _check_plugins(document: Document) -> None:
     named = [((*pool, *key.split(".")), kind) for pool in [(), *pools] for key, kind in _PLUGINS.items()]
     hosts = entries.get("hosts", Node(None, "")).items
     named += [(("hosts", row, "power", "driver"), "power") for row in range(len(hosts))]
+    for name in entries.get("placement", Node(None, "")).entries.get("scorers", Node(None, "")).entries:
+        if name not in plugins.names("scorers"):
+            document.complain(("placement", "scorers", name), _not_installed(name, "scorers"))
     for location, kind in named:
         node, parent = document.find(location)[0], document.find(location[:-1])[0]
         if isinstance(node.value, str) and node is not parent:
             if known := spelling_of(node.value, plugins.names(kind)):
                 node.value = known
             else:
-                installed = plugins.names(kind)
-                document.complain(location, f"must be one of {', '.join(installed)}; {suggest(node.value, installed)}")
+                document.complain(location, _not_installed(node.value, kind))
+
+
+def _not_installed(name: str, kind: plugins.Kind) -> str:
+    return f"must be one of {', '.join(plugins.names(kind))}; {suggest(name[:80], plugins.names(kind))}"
 
 
 def _check_duplicates(document: Document, settings: Settings) -> None:

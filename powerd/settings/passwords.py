@@ -38,7 +38,7 @@ class PasswordSource(Section):
     """Where a password is kept. A section that needs one derives from this."""
 
     password_file: ConfigPath | None = None
-    """A file that holds the password on one line. A relative path starts from this file's folder."""
+    """A file that holds the password on one line. A relative path starts from the configuration's folder."""
 
     password_env: str | None = None
     """An environment variable that holds the password."""

@@ -46,7 +46,7 @@ class Settings(Section):
     """The time between ticks."""
 
     database: str = "sqlite:////var/lib/powerd/powerd.db"
-    """An SQLAlchemy URL, for SQLite or PostgreSQL. A relative SQLite path starts from this file's folder."""
+    """An SQLAlchemy URL, for SQLite or PostgreSQL. A relative SQLite path starts from the configuration's folder."""
 
     database_login: PasswordSource = Field(default_factory=PasswordSource)
     """Where the password of a PostgreSQL database is kept."""

@@ -1,0 +1,126 @@
+"""`powerd wake`."""
+
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from powerd.cli.context import AsJson, Overrides, cluster_settings
+from powerd.cli.output import print_json
+from powerd.cluster.reasons import printable, span
+from powerd.cluster.states import OURS, HostState
+from powerd.errors import BadInputError, PowerdError, StoreError
+
+if TYPE_CHECKING:
+    from powerd.control.manual_wake import Records, Wakening
+    from powerd.settings.root import Settings
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def wake(
+    context: typer.Context,
+    hosts: Annotated[list[str] | None, typer.Argument(metavar="[HOST]...", help="Names, or ranges of them.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every host, but for those that a person switched off.")] = False,
+    asleep: Annotated[bool, typer.Option("--asleep", help="Only the hosts that powerd put to sleep.")] = False,
+    hold: Annotated[str | None, typer.Option(metavar="DURATION", help="Keep them on this long, as in 2h.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only once they answer.")] = False,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Power hosts on now. It acts in dry-run too, and works with the daemon down."""
+    from powerd.control.manual_wake import live_records, request_wakes, wake_hosts
+
+    if bool(hosts) == (every or asleep):
+        raise BadInputError("name the hosts to wake, or give --all or --asleep instead")
+    settings = cluster_settings(context, overrides)
+    named, until = _named(settings, hosts or []), _end_of(hold)
+    records, trouble = None, None
+    try:
+        records = live_records(settings)
+    except StoreError as error:
+        trouble = str(error)
+    names, results = (named, []) if hosts else _chosen(settings, records, asleep)
+    if trouble is None:
+        try:
+            request_wakes(settings, names, until)
+        except StoreError as error:
+            trouble = str(error)
+    if trouble:
+        print(f"powerd: waking without the database: {printable(trouble)}", file=sys.stderr)
+    tell = (lambda _: None) if as_json else _tell
+    for result in results:
+        tell(result)
+    results = wake_hosts(settings, names, records or {}, wait=wait, tell=tell) + results
+    held_until = until if names and not trouble else None
+    if as_json:
+        print_json({"hosts": results, "held_until": held_until, "database_problem": trouble})
+    elif len(results) != 1 or held_until:
+        print(_summary(results, held_until, settings))
+    if failed := sum(result.outcome == "failed" for result in results):
+        raise PowerdError(f"{failed} of {len(names)} could not be woken")
+    if until and trouble:
+        raise PowerdError("the hold was not stored, so a running daemon may put these hosts to sleep again")
+
+
+def _named(settings: "Settings", patterns: list[str]) -> list[str]:
+    from powerd.settings.host_ranges import expand_names
+    from powerd.spelling import suggest
+
+    known = {host.name.lower(): host.name for host in settings.hosts}
+    names = []
+    for pattern in patterns:
+        try:
+            names += [name for name, _ in expand_names(pattern)]
+        except ValueError as error:
+            raise BadInputError(f"{pattern!r} {error}") from None
+    if unknown := [name for name in names if name.lower() not in known]:
+        raise BadInputError(f"there is no host {unknown[0]!r}; {suggest(unknown[0], known.values())}")
+    return list(dict.fromkeys(known[name.lower()] for name in names))
+
+
+def _end_of(hold: str | None) -> float | None:
+    from powerd.settings.units import parse_duration
+
+    if hold is None:
+        return None
+    try:
+        return time.time() + parse_duration(hold)
+    except ValueError as error:
+        raise BadInputError(f"--hold: {error}") from None
+
+
+def _chosen(settings: "Settings", records: "Records | None", asleep: bool) -> tuple[list[str], list["Wakening"]]:
+    """The hosts to wake, and those that are left alone. Without records, it is safer to wake all."""
+    from powerd.control.manual_wake import Wakening
+
+    states = {name: record.state for name, record in (records or {}).items()}
+    names, left = [], []
+    for host in settings.hosts:
+        if asleep and records is not None and states.get(host.name) not in OURS:
+            continue
+        if host.power is None:
+            left.append(Wakening(host.name, "left alone", "it has no `power` section"))
+        elif states.get(host.name) is HostState.OFF:
+            left.append(Wakening(host.name, "left alone", "someone switched it off; name it to wake it"))
+        else:
+            names.append(host.name)
+    return names, left
+
+
+def _tell(news: "Wakening") -> None:
+    after = "" if news.boot_seconds is None else f" after {span(news.boot_seconds)}"
+    # One write, so that lines from different threads do not mix.
+    sys.stdout.write(printable(f"{news.host}: {news.outcome}{after}{news.detail and ': '}{news.detail}") + "\n")
+    sys.stdout.flush()
+
+
+def _summary(results: list["Wakening"], held_until: float | None, settings: "Settings") -> str:
+    from datetime import datetime
+
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(r.outcome for r in results).items())
+    held = f"; held on until {datetime.fromtimestamp(held_until, settings.zone):%a %H:%M %Z}" if held_until else ""
+    return counts + held if results else "no host to wake"

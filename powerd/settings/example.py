@@ -1,0 +1,141 @@
+"""Prints config.example.yaml from the fields' docstrings: `python -m powerd.settings.example > config.example.yaml`."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from powerd import plugins
+from powerd.settings.hosts import HostSettings
+from powerd.settings.policy import PolicySettings
+from powerd.settings.power import PowerSettings
+from powerd.settings.root import Settings
+from powerd.settings.units import Seconds, format_duration
+from powerd.settings.yaml_models import shape
+from powerd.settings.yaml_text import inline
+
+_HEADER = """\
+## Every setting of powerd, at its default. `null` means unset, and `...` stands for a value that you must give.
+## Lines with one # are settings that are switched off. The hosts at the end are examples.
+## `powerd init` writes a short configuration to start from; docs/configuration.md describes the format.
+"""
+_WIDTH = 116
+_DRIVERS = ("ipmi", "redfish", "wol", "command")
+_SAMPLE_DEFAULTS = """\
+host_defaults:
+  uri: "qemu+ssh://powerd@{name}.example.com/system"
+  power:
+    driver: ipmi
+    address: "{name}-bmc.example.com"
+    username: powerd
+    password_credential: bmc"""
+
+
+@cache
+def explanations(model: type) -> dict[str, str]:
+    """The docstring of each field, inherited ones included."""
+    found: dict[str, str] = {}
+    for parent in reversed(model.__mro__):
+        if parent is BaseModel or not issubclass(parent, BaseModel):
+            continue
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(parent))).body[0]
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    found[name] = " ".join(text.split())
+    return found
+
+
+class _Writer:
+    """Lines that explain start with `## `. Settings that are switched off start with `# `."""
+
+    def __init__(self) -> None:
+        self.shown: dict[type, str] = {}
+
+    def section(self, model: type[BaseModel], depth: int) -> Iterator[str]:
+        for name, field in model.model_fields.items():
+            if depth == 0:
+                yield ""
+            yield from _explained(model, name, depth)
+            yield from self.setting(field.alias or name, field, depth)
+
+    def setting(self, key: str, field: FieldInfo, depth: int) -> Iterator[str]:
+        kind, arguments = shape(field.annotation)
+        inner_kind, inner = shape(arguments[-1 if kind is dict else 0]) if kind in (list, dict) else (None, ())
+        if key == "host_defaults":
+            yield from _SAMPLE_DEFAULTS.splitlines()
+        elif arguments == (PowerSettings,):
+            for driver in _DRIVERS:
+                yield from ("", *_off(self.driver(driver, depth)))
+        elif arguments == (PolicySettings,) and depth:
+            yield f"{key}: {{}}"
+        elif kind is BaseModel:
+            lines = [f"{key}:", *_indented(self.section(arguments[0], depth + 1))]
+            yield from _off(lines) if field.default is None else lines
+        elif inner == (HostSettings,):
+            yield from (f"{key}:", *_indented(_as_item(self.host(depth + 2))))
+        elif inner_kind is BaseModel and self.shown.setdefault(inner[0], key) == key:
+            body = self.section(inner[0], depth + 2)
+            yield f"{key}:"
+            yield from _indented(_off(_as_item(body) if kind is list else ["NAME:", *_indented(body)]))
+        elif inner_kind is BaseModel:
+            yield f"{key}: {'[]' if kind is list else '{}'}  # like {self.shown[inner[0]]}"
+        else:
+            yield f"{key}: {_default(field)}"
+
+    def host(self, depth: int) -> Iterator[str]:
+        """All but the name is switched off, so as not to hide `host_defaults`."""
+        for line in self.section(HostSettings, depth):
+            yield line if line.startswith(("name:", "#")) or not line else f"# {line}"
+
+    def driver(self, name: str, depth: int) -> Iterator[str]:
+        model = plugins.load("power", name).settings_model
+        yield from ("power:", f"  driver: {name}")
+        for key, field in sorted(model.model_fields.items(), key=lambda item: not item[1].is_required()):
+            if key != "driver":
+                yield from _indented([*_explained(model, key, depth + 2), f"{key}: {_default(field)}"])
+
+
+def _explained(model: type[BaseModel], name: str, depth: int) -> list[str]:
+    return [
+        f"## {line}"
+        for line in textwrap.wrap(explanations(model).get(name, ""), _WIDTH - 2 * depth, break_on_hyphens=False)
+    ]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return inline(field.examples[0]) if field.examples else "..."
+    value = field.get_default(call_default_factory=True)
+    if value is not None and any(rule is get_args(Seconds)[1] for rule in field.metadata):
+        return format_duration(value)
+    return inline(value)
+
+
+def _indented(lines: Iterator[str] | list[str]) -> list[str]:
+    return [line and f"  {line}" for line in lines]
+
+
+def _off(lines: Iterator[str] | list[str]) -> list[str]:
+    return [f"# {line}".rstrip() for line in lines]
+
+
+def _as_item(body: Iterator[str]) -> list[str]:
+    lines = _indented(body)
+    first = next(row for row, line in enumerate(lines) if not line.startswith("  #"))
+    return [*(line[2:] for line in lines[:first]), f"- {lines[first][2:]}", *lines[first + 1 :]]
+
+
+def example_text() -> str:
+    text = "\n".join(_Writer().section(Settings, 0))
+    return f"{_HEADER}{text}\n"
+
+
+if __name__ == "__main__":
+    print(example_text(), end="")

@@ -20,6 +20,7 @@ _SOURCES = 16
 _VMS_WEIGHED = 24
 _TARGETS = 96
 _MOST_MOVES = 48
+_MOST_DISPLACED = 4
 
 
 class Relief(NamedTuple):
@@ -39,25 +40,35 @@ def relieve(draft: Draft) -> None:
     short = overloaded_now(layout)
     movable = (draft.movable_in_shortage & short[vms.host]) | draft.movable if short.any() else draft.movable
     movable = movable & (layout.destination == vms.host)
-    while moves_left and sources.any():
-        shortfall = layout.shortfall()
+    while moves_left > 0 and sources.any():
+        shortfall = draft.layout.shortfall()
         worst = _worst(shortfall, sources)
-        if not (found := _best_move(layout, shortfall, movable & worst[vms.host])):
+        options = _options(draft.layout, shortfall, movable & worst[vms.host])
+        moves: list[Move] = []
+        for option in options:
+            urgent = bool(short[vms.host[option.vm]])
+            if option.fits:
+                moves = _move(draft, option, urgent)
+                movable[option.vm] = False
+            elif moves := _exchange(draft, option, movable & draft.movable, urgent, options[-1].net * options[-1].fits):
+                break
+        if not moves and not (options and options[-1].fits):
             # Hosts that are better off will find no more, but one that is short now gets its turn.
             sources &= short & ~worst
-            continue
-        vm, limit = found
-        movable[vm] = False
-        if move := _move(draft, vm, limit, bool(short[vms.host[vm]])):
-            draft.actions.append(move)
-            moves_left -= 1
+        movable[[move.vm for move in moves]] = False
+        draft.actions += moves
+        moves_left -= len(moves)
+
+
+def present_load(layout: Layout) -> Floats:
+    """What each host is asked for right now, after the moves planned so far."""
+    situation = layout.situation
+    load = np.bincount(layout.destination - NOWHERE, situation.vm_load, len(layout.open) + 1)[1:]
+    return load + situation.snapshot.hosts.fixed_cpu
 
 
 def overloaded_now(layout: Layout) -> Mask:
-    """Running hosts that are still above `max_cpu` after the moves planned so far."""
-    situation = layout.situation
-    load = np.bincount(layout.destination - NOWHERE, situation.vm_load, len(layout.open) + 1)[1:]
-    return situation.serving & (load + situation.snapshot.hosts.fixed_cpu > situation.usable_cores)
+    return layout.situation.serving & (present_load(layout) > layout.situation.usable_cores)
 
 
 def unload_onto(layout: Layout, host: int, movable: Mask, cost: float) -> Relief | None:
@@ -126,15 +137,25 @@ def _gains(layout: Layout, shortfall: Floats, rows: Ints) -> Floats:
     return shortfall[homes] - layout.shortfall_with(-mean, -variance, homes)
 
 
-def _best_move(layout: Layout, shortfall: Floats, candidates: Mask) -> tuple[int, float] | None:
-    """A VM, and the most that it may add to its target's shortfall for the move to pay."""
+class _Option(NamedTuple):
+    vm: int
+    target: int
+    limit: float
+    """The most that it may add to its target's shortfall for the move to pay."""
+    net: float
+    fits: bool
+    """The target has the memory free."""
+
+
+def _options(layout: Layout, shortfall: Floats, candidates: Mask) -> list[_Option]:
+    """The best move for which memory is free and, if it is far better, the best for which it is not."""
     situation = layout.situation
     vms, usage = situation.snapshot.vms, situation.outlook.vms
     rows = np.flatnonzero(candidates)
     limits = _gains(layout, shortfall, rows) - prices.move_price(vms.memory_mib[rows]) / prices.MOVE_HORIZON
     paying = np.flatnonzero(limits > 0)
     if not len(paying) or not len(targets := np.flatnonzero(layout.open)):
-        return None
+        return []
     if len(paying) > _VMS_WEIGHED:
         # The VMs that gain most are the hardest to house, so smaller ones are weighed too.
         spread = np.geomspace(1, len(paying), _VMS_WEIGHED).astype(np.int64) - 1
@@ -144,31 +165,88 @@ def _best_move(layout: Layout, shortfall: Floats, candidates: Mask) -> tuple[int
     if len(targets) > _TARGETS:
         room = (situation.usable_cores - layout.cpu()) * (layout.free_mib >= np.median(vms.memory_mib[rows]))
         targets = targets[np.argpartition(-room[targets], _TARGETS)[:_TARGETS]]
-    added = layout.added_shortfall(usage.mean.T[rows], usage.variance.T[rows], targets)
+    net = limits[:, None] - layout.added_shortfall(usage.mean.T[rows], usage.variance.T[rows], targets)
+    net[vms.host[rows, None] == targets] = 0
     free = np.where(vms.huge[rows, None], layout.free_huge_mib[targets], layout.free_mib[targets])
-    added[(vms.memory_mib[rows, None] > free) | (vms.host[rows, None] == targets)] = np.inf
-    net = limits - added.min(axis=1)
-    best = net.argmax()
-    return (int(rows[best]), float(limits[best])) if net[best] > 0 else None
+    fits = vms.memory_mib[rows, None] <= free
+    options: list[_Option] = []
+    least = 0.0
+    for possible in (fits, ~fits & ~vms.huge[rows, None]):
+        row, column = divmod(int((net * possible).argmax()), len(targets))
+        if possible[row, column] and (gain := float(net[row, column])) > least:
+            options.append(_Option(int(rows[row]), int(targets[column]), limits[row], gain, possible is fits))
+            least = gain + prices.LEAST_MOVE_PRICE / prices.MOVE_HORIZON
+        least = max(least, prices.LEAST_MOVE_PRICE / prices.MOVE_HORIZON)
+    return options[::-1]
 
 
-def _move(draft: Draft, vm: int, limit: float, urgent: bool) -> Move | None:
-    situation, layout = draft.situation, draft.layout
-    guest, source = existing_guest(situation, vm), int(layout.destination[vm])
+def _exchange(draft: Draft, option: _Option, movable: Mask, urgent: bool, to_beat: float) -> list[Move]:
+    """Makes room on a host that has CPU to spare and no memory, by first moving quiet VMs off it."""
+    situation, layout, host = draft.situation, draft.layout, option.target
+    vms, usage = situation.snapshot.vms, situation.outlook.vms
+    guest, trial = existing_guest(situation, option.vm), layout.fork()
+    here = vms.active & ~vms.huge & (vms.host == host)
+    leaving = float(vms.memory_mib @ (here & (layout.destination != host)))
+    missing = guest.memory_mib - layout.free_mib[host] - leaving
+    reason = _why(layout, int(vms.host[option.vm]), urgent)
+    trial.lift(guest)
+    trial.open[host] = False
+    rows = np.flatnonzero(here & movable)
+    burden = prices.move_price(vms.memory_mib[rows]) / prices.MOVE_HORIZON
+    burden = (
+        burden + layout.added_shortfall(usage.mean.T[rows], usage.variance.T[rows], vms.host[[option.vm]])[:, 0] / 4
+    )
+    moves: list[Move] = []
+    while missing > 0:
+        size = vms.memory_mib[rows]
+        freed = np.minimum(size, missing) * (size <= trial.free_mib.max(where=trial.open, initial=0))
+        if len(moves) == _MOST_DISPLACED or freed.max(initial=0) * (_MOST_DISPLACED - len(moves)) < missing:
+            return []
+        index = int((freed / burden).argmax())
+        quiet = existing_guest(situation, int(rows[index]))
+        rows, burden = np.delete(rows, index), np.delete(burden, index)
+        hosts = np.flatnonzero(trial.open & fitting(trial, quiet, urgent=urgent))
+        if (target := choose(trial, quiet, draft.plugins.scorers, hosts, safe=False)) is None:
+            return []
+        trial.lift(quiet)
+        trial.put(quiet, target)
+        why = Reason("make-room", "to make room for {vm}, as {why}", vm=guest.name, why=reason)
+        moves.append(Move(quiet.rows[0], target, why))
+        missing, leaving = missing - quiet.memory_mib, leaving + quiet.memory_mib
+    trial.free_mib[host] += leaving
+    if not fitting(trial, guest, urgent=urgent)[host]:
+        return []
+    trial.free_mib[host] -= leaving
+    trial.put(guest, host)
+    trial.open[host] = True
+    moves.append(Move(option.vm, host, reason, urgent))
+    price = prices.move_price(vms.memory_mib[[move.vm for move in moves]]).sum() / prices.MOVE_HORIZON
+    if (layout.shortfall() - trial.shortfall()).sum() - price <= to_beat:
+        return []
+    draft.layout = trial
+    return moves
+
+
+def _move(draft: Draft, option: _Option, urgent: bool) -> list[Move]:
+    layout, guest = draft.layout, existing_guest(draft.situation, option.vm)
+    source = int(layout.destination[option.vm])
     allowed = layout.open & fitting(layout, guest, urgent=urgent)
     allowed[source] = False
     hosts = np.flatnonzero(allowed)
-    hosts = hosts[layout.added_shortfall(guest.mean, guest.variance, hosts) < limit]
+    hosts = hosts[layout.added_shortfall(guest.mean, guest.variance, hosts) < option.limit]
     if (target := choose(layout, guest, draft.plugins.scorers, hosts, safe=False)) is None:
-        return None
-    if urgent:
-        text, load = "{host} is asked for {load:n} cores and has {cores:n} to give", situation.snapshot.host_cpu[source]
-        if situation.settings.forecast.follow == "vcpus":
-            load = layout.mean[0, source]
-    else:
-        text = "{host} may be asked for {load:n} cores and has {cores:n} to give"
-        load = (layout.mean[:, source] + 2 * np.sqrt(np.abs(layout.variance[:, source]))).max()
-    reason = Reason("relief", text, host=situation.fleet.names[source], load=load, cores=situation.usable_cores[source])
+        return []
+    reason = _why(layout, source, urgent)
     layout.lift(guest)
     layout.put(guest, target)
-    return Move(vm, target, reason, urgent)
+    return [Move(option.vm, target, reason, urgent)]
+
+
+def _why(layout: Layout, host: int, urgent: bool) -> Reason:
+    situation = layout.situation
+    if urgent:
+        text, load = "{host} is asked for {load:n} cores and has {cores:n} to give", present_load(layout)[host]
+    else:
+        text = "{host} may be asked for {load:n} cores and has {cores:n} to give"
+        load = (layout.mean[:, host] + 2 * np.sqrt(np.abs(layout.variance[:, host]))).max()
+    return Reason("relief", text, host=situation.fleet.names[host], load=load, cores=situation.usable_cores[host])

@@ -18,6 +18,7 @@ from powerd.policy.draft import Draft
 
 # A surplus is expected to last this many times as long as it has so far.
 _LASTING = 2.0
+_LEAST = 1.0
 _FULL = 0.85
 
 
@@ -131,7 +132,7 @@ def _budget(draft: Draft, host: int, rows: Ints) -> float:
     """The most that the other hosts' shortfall may grow for the drain to pay."""
     situation, vms = draft.situation, draft.situation.snapshot.vms
     once = prices.move_price(vms.memory_mib[rows] * vms.active[rows]).sum() + prices.cycle_price(situation, host)
-    horizon = max(prices.switch_horizon(situation, host), _LASTING * _steps_of_surplus(draft, host))
+    horizon = max(_LEAST * prices.switch_horizon(situation, host), _LASTING * _steps_of_surplus(draft, host))
     return float(_saving(situation, host) + draft.layout.shortfall()[host] - once / horizon)
 
 

@@ -1,12 +1,13 @@
-"""Parquet, a column at a time. Buffers are read directly, since pyarrow's `to_numpy` imports all of pandas."""
+"""What pyarrow reads and writes. Its buffers are used directly, since its `to_numpy` imports all of pandas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from powerd.cluster.columns import Mask
 from powerd.errors import BadInputError
 from powerd.files.table import MAX_ROWS, Figures, Table, Texts
 
+_ENCODED = pa.dictionary(pa.int32(), pa.string())
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -29,9 +31,35 @@ def read_parquet(path: Path) -> Table:
 
     def column(index: int) -> Texts | Figures:
         with _explained(path):
-            return _convert(file.read([fields[index].name], use_threads=False).column(0))
+            converted = _convert(file.read([fields[index].name], use_threads=False).column(0))
+        pa.default_memory_pool().release_unused()
+        return converted
 
     return Table(path, [field.name.strip() for field in fields], length, column)
+
+
+def read_regular_csv(path: Path, skip_lines: int, delimiter: str, width: int) -> list[Texts] | None:
+    """None unless all rows have this width."""
+    names = list(map(str, range(width)))
+    try:
+        with pa.OSFile(str(path)) as file:
+            table = pcsv.read_csv(
+                file,
+                pcsv.ReadOptions(skip_rows=skip_lines, column_names=names, block_size=8 * 1024**2),
+                pcsv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+                pcsv.ConvertOptions(column_types=dict.fromkeys(names, _ENCODED)),
+            )
+    except ValueError:
+        return None
+    return [_texts(column) for column in table.columns]
+
+
+def write_parquet(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+    """`timestamp` holds epoch seconds. NaN becomes null."""
+    arrays = {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
+    arrays["timestamp"] = pa.array([round(time * 1000) for time in columns["timestamp"]], pa.timestamp("ms", "UTC"))
+    with path.open("wb") as file:
+        pq.write_table(pa.table(arrays), file)
 
 
 def _is_row_number(field: Any) -> bool:
@@ -52,9 +80,9 @@ def _convert(column: Any) -> Texts | Figures:
     kind = column.type
     if pa.types.is_timestamp(kind):
         ticks, blank = _unpack(column.combine_chunks(), np.int64)
-        whole, part = np.divmod(ticks, _TICKS_A_SECOND[kind.unit])
-        seconds = part / _TICKS_A_SECOND[kind.unit]
-        seconds += whole
+        per_second = _TICKS_A_SECOND[kind.unit]
+        # A float cannot hold a count of nanoseconds.
+        seconds = ticks // 1000 / 10**6 if per_second > 10**6 else ticks / per_second
         seconds[blank] = np.nan
         return Figures(seconds, blank, "utc" if kind.tz else "local")
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
@@ -62,8 +90,10 @@ def _convert(column: Any) -> Texts | Figures:
         values = raw.astype(np.float64)
         values[blank] = np.nan
         return Figures(values, blank)
-    if kind != pa.dictionary(pa.int32(), pa.string()):
-        column = column.cast(pa.string()).dictionary_encode()
+    return _texts(column if kind == _ENCODED else column.cast(pa.string()).dictionary_encode())
+
+
+def _texts(column: Any) -> Texts:
     encoded = column.combine_chunks()
     distinct = [(text or "").strip() for text in encoded.dictionary.to_pylist()]
     codes, blank = _unpack(encoded.indices, np.int32)

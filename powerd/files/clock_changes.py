@@ -28,6 +28,7 @@ def from_wall_clock(
         return seconds
     if np.sign(np.diff(wall)).sum() < 0:
         twice = twice[::-1]
+    certain = np.unique(seconds[before == after])
     nights: dict[tuple[int, int], list[int]] = {}
     for row in twice.tolist():
         nights.setdefault((0 if series is None else series[row], round(wall[row] / 86400 / 7)), []).append(row)
@@ -36,6 +37,8 @@ def from_wall_clock(
         if second is None:
             problem = f"came twice in {zone}, and the rows' order does not tell which is meant; add offsets, or use UTC"
             raise table.cell_error(index, rows[0], problem)
+        if not len(second) and _fit_better_later(seconds[rows], certain, before[rows[0]] - after[rows[0]]):
+            second = np.arange(len(rows))
         seconds[rows[second]] = wall[rows[second]] - after[rows[0]]
     return seconds
 
@@ -43,6 +46,16 @@ def from_wall_clock(
 def _offsets(quarters: Floats, zone: tzinfo, fold: int) -> Floats:
     walls = (datetime.fromtimestamp(quarter * _QUARTER, UTC) for quarter in quarters.tolist())
     return np.array([wall.timestamp() - wall.replace(tzinfo=zone, fold=fold).timestamp() for wall in walls])
+
+
+def _fit_better_later(seconds: Floats, certain: Floats, shift: float) -> bool:
+    """For a trace with just one of the two passes, as when it begins in the second: which leaves the smaller gaps."""
+    place = np.searchsorted(certain, seconds[0])
+    gaps = [
+        np.append(seconds.min() + by - certain[:place][-1:], certain[place:][:1] - seconds.max() - by)
+        for by in (0, shift)
+    ]
+    return bool(gaps[1].max(initial=0) < gaps[0].max(initial=0))
 
 
 def _second_pass(wall: Floats) -> Ints | None:

@@ -5,7 +5,7 @@ from itertools import repeat
 
 import numpy as np
 
-from powerd.cluster.columns import Floats
+from powerd.cluster.columns import Floats, Ints, Mask
 from powerd.cluster.records import Sample
 
 
@@ -23,6 +23,10 @@ class TotalsTrace:
         """A figure that is not known is NaN."""
         sizes = (repeat(np.nan) if size is None else size.tolist() for size in (self.vcpus, self.memory_mib))
         return list(map(Sample, self.times.tolist(), self.cpu.tolist(), *sizes))
+
+    def rows(self, kept: Mask | Ints | slice) -> "TotalsTrace":
+        sizes = (None if size is None else size[kept] for size in (self.vcpus, self.memory_mib))
+        return TotalsTrace(self.times[kept], self.step, self.cpu[kept], *sizes)
 
     def totals(self) -> "TotalsTrace":
         return self

@@ -26,6 +26,7 @@ BLANKS = frozenset({"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "n
 
 _SHARES = ("%", "percent", "pct", "percentage", "mhz", "ghz")
 _TITLE_UNITS = {unit for unit in (*CORES, *WATTS, *SECONDS, *MEBIBYTES) if len(unit) > 1} | {*_SHARES}
+UNIT_NAMES = {*_TITLE_UNITS, "s", "w", "h", "ms", "utc"}
 _CELL = re.compile(r"([-+]?[\d.,][\d.,\s'\u2019]*(?:e[-+]?\d+)?)\s*([a-z%]*)")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WRITTEN = {
@@ -52,17 +53,19 @@ def read_figures(
 ) -> Floats:
     """A column of figures that are finite and not negative, NaN where it is blank.
 
-    A figure is in the unit that its cell names, or else `unit`, or else the title's. With `whole`, 1,024 and 1.024 are
-    both above a thousand. `advice` ends the message about a unit that is not among `units`.
+    A figure is in the unit that its cell names, or else `unit`, or else the title's. `whole` says that the figures
+    are mostly whole, so that 1,024 is more likely above a thousand. `advice` ends the message about a wrong unit.
     """
     unit = title_unit(table.header[index]) if unit is None else unit
-    if unit not in units:
+    if unit and unit not in units:
         raise table.error(f"column {table.header[index]!r} is in {unit}, which does not fit{advice}")
     column = table.column(index)
     if isinstance(column, Texts):
-        column = _parse(table, index, column, {**units, "": units[unit]}, decimal, whole, advice)
+        column = _parse(table, index, column, {**units, "": units[unit]} if unit else units, decimal, whole, advice)
     elif column.kind != "number":
         raise table.error(f"column {table.header[index]!r} holds times, not figures")
+    elif unit not in units:
+        raise table.error(f"column {table.header[index]!r} has no unit{advice}")
     elif units[unit] != 1:
         column = Figures(column.values * units[unit], column.blank)
     values = column.values
@@ -74,11 +77,19 @@ def read_figures(
     return values
 
 
+def read_memory(table: Table, index: int, decimal: DecimalMark | None = None, unit: str | None = None) -> Floats:
+    """In MiB. The title or the cells must name the unit: a bare 256 is as likely GiB as MiB."""
+    unit = unit or title_unit(table.header[index])
+    units = {name: worth for name, worth in MEBIBYTES.items() if name}
+    advice = "; name the unit in the header, as in memory_mib or memory_gib"
+    return read_figures(table, index, units, decimal, unit=unit, whole=units.get(unit, 2) <= 1, advice=advice)
+
+
 def title_unit(title: str) -> str:
     """The unit in `Memory [KB]`, `memory_gib`, `Boot (h)` or `% CPU`. A query used as a title has none."""
     if re.search(r"\w\(.*[(\[{_]|\{", title):
         return ""
-    if "%" in title:
+    if re.search(r"%|util(i[sz]ation|\b)", title, re.IGNORECASE):
         return "%"
     if letter := re.search(r"[\[(]([bmgtwsh])[\])]$", title.lower()):
         return letter[1]
@@ -89,7 +100,7 @@ def title_unit(title: str) -> str:
 def _parse(
     table: Table, index: int, column: Texts, units: Units, decimal: DecimalMark | None, whole: bool, advice: str
 ) -> Figures:
-    if decimal != "comma" and (values := _plainly_written(column.distinct)) is not None:
+    if decimal != "comma" and "" in units and (values := _plainly_written(column.distinct)) is not None:
         return Figures((values * units[""])[column.codes], np.zeros(table.length, np.bool_))
     values = np.full(len(column.distinct), np.nan)
     blank = np.zeros(len(values), np.bool_)
@@ -101,7 +112,7 @@ def _parse(
         elif (cell := _CELL.fullmatch(text)) and cell[2] in units:
             written[code], values[code] = cell[1].strip(), units[cell[2]]
         elif text.lstrip("+-") not in ("nan", "inf", "infinity", "\u221e"):
-            problem = f"is in a unit that does not fit{advice}" if cell else "is not a number"
+            problem = f"has no unit that fits{advice}" if cell else "is not a number"
             raise table.cell_error(index, column.first_row(code), problem)
     mark = decimal or _decimal_mark(table, index, column, written, whole)
     for code, text in written.items():
@@ -141,13 +152,15 @@ def _decimal_mark(table: Table, index: int, column: Texts, written: dict[int, st
         return "point"
     code, text = next(iter(doubtful.items()))
     as_decimal: DecimalMark = "point" if "." in text else "comma"
-    if whole:
-        return "comma" if as_decimal == "point" else "point"
     if len(elsewhere := _marks_shown(table)) == 1:
         return elsewhere.pop()
     # Spreadsheets separate by semicolons just where the comma is their decimal mark.
     if (as_decimal == "comma") == (table.delimiter == ";"):
-        return as_decimal
+        mixed = any(other.isdigit() and other != "0" for other in written.values())
+        if table.delimiter == "," or not (whole or mixed):
+            return as_decimal
+    elif whole:
+        return "comma" if as_decimal == "point" else "point"
     digits = re.sub("[.,]", "", text)
     raise table.cell_error(
         index,
@@ -160,4 +173,5 @@ def _decimal_mark(table: Table, index: int, column: Texts, written: dict[int, st
 def _marks_shown(table: Table) -> set[DecimalMark]:
     columns = map(table.column, range(len(table.header)))
     cells = (text for column in columns if isinstance(column, Texts) for text in column.distinct[:1000])
-    return set(filter(None, map(_shown_mark, cells)))
+    fractions = (text for text in cells if text.count(".") < 2 and text.count(",") < 2)
+    return set(filter(None, map(_shown_mark, fractions)))

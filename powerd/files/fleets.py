@@ -1,15 +1,16 @@
 """Reads a fleet to simulate, one host a row."""
 
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from powerd.cluster.columns import Floats
-from powerd.files.figures import CORES, MEBIBYTES, SECONDS, WATTS, Units, read_figures, title_unit
+from powerd.files.figures import CORES, MEBIBYTES, SECONDS, WATTS, Units, read_figures, read_memory
 from powerd.files.options import DecimalMark
-from powerd.files.table import Table, bare
+from powerd.files.table import Table, bare, plain
 from powerd.files.tables import read_table
 from powerd.files.trace_columns import MEMORY_NAMES
 from powerd.settings.hosts import HostSettings
@@ -25,7 +26,10 @@ _FIGURES: dict[str, tuple[tuple[str, ...], Units]] = {
     "off_watts": (("off_watts",), WATTS),
 }
 _ABOVE_ZERO = ("cores", "memory_mib", "boot_time")
-_IDLE, _PEAK = ("idle_watts", "idle power", "idle"), ("peak_watts", "max watts", "peak power", "peak")
+_IDLE, _PEAK = (
+    ("idle_watts", "idle w", "idle power", "idle"),
+    ("peak_watts", "peak w", "max watts", "peak power", "peak"),
+)
 _YES, _NO = ("true", "yes", "y", "1", "x"), ("false", "no", "n", "0", "")
 _KNOWN = (*_NAME, *_IDLE, *_PEAK, "pool", "rack", "always_on", *(n for names, _ in _FIGURES.values() for n in names))
 
@@ -33,6 +37,7 @@ _KNOWN = (*_NAME, *_IDLE, *_PEAK, "pool", "rack", "always_on", *(n for names, _ 
 def read_fleet(path: Path, decimal: DecimalMark | None = None) -> tuple[HostSettings, ...]:
     """Every host has a name and cores. What its row leaves out is at the default. Raises BadInputError."""
     table = read_table(path, _KNOWN, MAX_FLEET_BYTES)
+    _refuse_near_misses(table)
     hosts: list[dict[str, Any]] = [{"name": name} for name in _names(table)]
     for key, values in (_figures(table, decimal) | _labels(table) | {"watts": _curves(table, decimal)}).items():
         for host, value in zip(hosts, values, strict=False):
@@ -40,8 +45,20 @@ def read_fleet(path: Path, decimal: DecimalMark | None = None) -> tuple[HostSett
                 host[key] = value
     for row, host in enumerate(hosts):
         if "cores" not in host:
-            raise table.error(f"host {host['name']!r} has no 'cores' among the columns {table.listed()}", row)
+            raise table.error(f"host {host['name']!r} has no figure in a column 'cores'", row)
     return tuple(HostSettings(**host) for host in hosts)
+
+
+def _refuse_near_misses(table: Table) -> None:
+    """Other columns are ignored, but one that was meant to count must not quietly give way to a default."""
+    if (index := table.find("count", "quantity", "qty")) is not None:
+        raise table.error(f"column {table.header[index]!r} is not supported; give each host a row of its own")
+    missing = [names for names in (_IDLE, _PEAK, *(n for n, _ in _FIGURES.values())) if table.find(*names) is None]
+    used = {table.find(name) for name in _KNOWN}
+    for index, title in enumerate(table.header):
+        for usual, *_ in missing if index not in used else ():
+            if plain(title).startswith(plain(usual)[:4]) or get_close_matches(plain(title), [plain(usual)], cutoff=0.8):
+                raise table.error(f"column {title!r} is not known; call it {usual!r} if it is that, or remove it")
 
 
 def _names(table: Table) -> list[str]:
@@ -63,8 +80,9 @@ def _figures(table: Table, decimal: DecimalMark | None) -> dict[str, list[Any]]:
     for key, (names, units) in _FIGURES.items():
         if (index := table.find(*names)) is None:
             continue
-        whole = units is MEBIBYTES and units.get(title_unit(table.header[index]), 1) <= 1
-        values = read_figures(table, index, units, decimal, whole=whole)
+        values = (
+            read_memory(table, index, decimal) if units is MEBIBYTES else read_figures(table, index, units, decimal)
+        )
         if key in _ABOVE_ZERO and (values == 0).any():
             raise table.cell_error(index, int(np.argmax(values == 0)), "must be above 0")
         found[key] = [None if np.isnan(value) else value for value in values.tolist()]

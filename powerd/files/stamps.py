@@ -9,11 +9,13 @@ import numpy as np
 
 from powerd.cluster.columns import Floats, Mask
 from powerd.files.clock_changes import from_wall_clock
-from powerd.files.figures import read_figures
+from powerd.files.figures import SECONDS, read_figures
 from powerd.files.options import DateOrder
 from powerd.files.table import Codes, Figures, Table, Texts
 
 _LATEST = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
+_EARLIEST_EPOCH = 1e8
+_ELAPSED_UNITS = {**SECONDS, "hours": 3600, "ms": 1e-3, "us": 1e-6}
 _SPREADSHEET_DAY_OF_1970 = 25569
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _WALL_EPOCH = _EPOCH.replace(tzinfo=None)
@@ -48,6 +50,10 @@ def read_stamps(table: Table, index: int, zone: tzinfo, dates: DateOrder | None,
     if re.search(r"(?<![a-z])(utc|gmt)(?![-+\w])", table.header[index].lower()) or not np.any(local):
         return seconds
     return from_wall_clock(table, index, seconds, local, zone, series)
+
+
+def looks_like_a_date(text: str) -> bool:
+    return bool(_STAMP.fullmatch(text.lower()))
 
 
 def parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> datetime:
@@ -106,7 +112,10 @@ def _are_counts(texts: list[str]) -> bool:
 
 
 def _from_counts(table: Table, index: int, column: Texts | Figures) -> tuple[Floats, bool]:
-    """Their size tells the unit, more reliably than a title does. Also says whether they are local."""
+    """Seconds, and whether they are local.
+
+    The size of an epoch time tells its unit more reliably than a title does. Small counts are time since a start.
+    """
     if isinstance(column, Figures):
         counts = column.values
     else:
@@ -116,8 +125,11 @@ def _from_counts(table: Table, index: int, column: Texts | Figures) -> tuple[Flo
                 raise table.cell_error(index, column.first_row(code), problem)
         # Nanoseconds would be past the limit on figures.
         counts = read_figures(table, index, {"": 2**-20}, unit="", whole=True) * 2**20
-    if 20_000 < counts.min() <= counts.max() < 80_000 and (counts % 1).any():
+    if 20_000 < counts.min() <= counts.max() < 80_000 and np.diff(np.unique(counts)).min(initial=2) <= 1:
         return np.round((counts - _SPREADSHEET_DAY_OF_1970) * 86400), True
+    if counts.min() < _EARLIEST_EPOCH:
+        unit = re.findall(r"[^\W_]+", table.header[index].lower())[-1:]
+        return counts * _ELAPSED_UNITS.get("".join(unit), 1), False
     return counts / np.select([counts >= 1e17, counts >= 1e14, counts >= 1e11], [1e9, 1e6, 1e3], 1), False
 
 
@@ -152,6 +164,10 @@ def _date_order(table: Table, index: int, column: Texts) -> DateOrder | None:
         for code, text in enumerate(column.distinct)
         if not text[:4].isdigit() and (found := _STAMP.fullmatch(text.lower())) and (found["a"] + found["b"]).isdigit()
     }
+    years = {found["c"] for found in doubtful.values()}
+    if years and max(map(len, years)) < 4 and len(years) > len({found.group("a", "b") for found in doubtful.values()}):
+        problem = "seems to begin with its year; write years with four digits"
+        raise table.cell_error(index, column.first_row(next(iter(doubtful))), problem)
     for found in doubtful.values():
         if int(found["a"]) > 12 or found["mark"] == ".":
             return "day-first"

@@ -7,9 +7,10 @@ import numpy as np
 
 from powerd.cluster.columns import Floats
 from powerd.errors import BadInputError
-from powerd.files.figures import CORES, LARGEST, MEBIBYTES, read_figures, title_unit
+from powerd.files.figures import CORES, LARGEST, MEBIBYTES, read_figures, read_memory, title_unit
 from powerd.files.options import TraceColumns
-from powerd.files.table import Table, plain
+from powerd.files.stamps import looks_like_a_date
+from powerd.files.table import Table, Texts, plain
 
 _TIME = ("timestamp", "datetime", "date", "time", "ts", "epoch", "timestamp utc", "time utc", "__index_level_0__")
 _VM = ("vm", "vm name", "vm id", "virtual machine", "domain", "guest")
@@ -44,11 +45,15 @@ def find_layout(table: Table, columns: TraceColumns) -> Layout:
         return table.find(*usual) if asked is None else table.named(asked)
 
     time = find(columns.time, _TIME)
+    if time is None and isinstance(first := table.column(0), Texts) and looks_like_a_date(first.distinct[0]):
+        time = 0
     if time is None:
         raise table.error(f"no column is called 'timestamp'; name one of {table.listed()} with --time-column")
     vm, vcpus, memory = find(columns.vm, _VM), find(columns.vcpus, _VCPUS), find(columns.memory, MEMORY_NAMES)
     taken = (time, vm, vcpus, memory, table.find("time"))
     others = [index for index, title in enumerate(table.header) if title and index not in taken]
+    if memory is not None and not columns.memory and title_unit(table.header[memory]) == "%":
+        memory = None  # a share in use says nothing about sizes
     return Layout(time, _cpu_columns(table, columns.cpu, others), vm, vcpus, memory)
 
 
@@ -64,6 +69,8 @@ def _cpu_columns(table: Table, asked: str | None, others: list[int]) -> list[int
     likely = [index for index in others if "cpu" in plain(table.header[index])] or others
     if len(likely) == 1 and "mem" not in plain(table.header[likely[0]]):
         return likely
+    if not others:
+        raise table.error(f"there is no column 'cpu' beside {table.listed()}")
     raise table.error(
         f"no column is called 'cpu'; name one of {table.listed()} with --cpu-column, or add up several with a "
         "pattern such as --cpu-column '*'"
@@ -76,9 +83,8 @@ def read_demand(table: Table, layout: Layout, columns: TraceColumns) -> tuple[Fl
     if layout.vcpus is not None:
         vcpus = _if_any(read_figures(table, layout.vcpus, CORES, columns.decimal))
     if layout.memory is not None:
-        unit = memory_unit(columns.memory_unit) if columns.memory_unit else title_unit(table.header[layout.memory])
-        whole = MEBIBYTES.get(unit, 1) <= 1
-        memory = _if_any(read_figures(table, layout.memory, MEBIBYTES, columns.decimal, unit=unit, whole=whole))
+        unit = memory_unit(columns.memory_unit) if columns.memory_unit else None
+        memory = _if_any(read_memory(table, layout.memory, columns.decimal, unit))
     parts = [_read_cpu(table, index, columns, vcpus) for index in layout.cpu]
     if len(parts) == 1:
         return parts[0], vcpus, memory
@@ -88,7 +94,7 @@ def read_demand(table: Table, layout: Layout, columns: TraceColumns) -> tuple[Fl
 def _read_cpu(table: Table, index: int, columns: TraceColumns, vcpus: Floats | None) -> Floats:
     if columns.cpu_unit is None:
         return read_figures(table, index, CORES, columns.decimal, advice=_CPU_ADVICE)
-    as_written = {"": 1, "%": 1, "m": 1, "mhz": 1, "k": 1e3, "ghz": 1e3}
+    as_written = {"": 1, "%": 1, "mhz": 1, "k": 1e3, "ghz": 1e3}
     figures = read_figures(table, index, as_written, columns.decimal, unit="")
     return in_cores(figures, columns.cpu_unit, vcpus)
 

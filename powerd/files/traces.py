@@ -42,8 +42,7 @@ def _read_totals(table: Table, layout: Layout, columns: TraceColumns, zone: tzin
     rows = _without_repeats(table, rows[np.argsort(stamps[rows], kind="stable")], stamps, figures, advice)
     if len(rows) < 2:
         raise table.error(_ONE_TIME)
-    sizes = (None if size is None else size[rows] for size in (vcpus, memory))
-    return TotalsTrace(stamps[rows], usual_step(np.diff(stamps[rows])), cpu[rows], *sizes)
+    return TotalsTrace(stamps, usual_step(np.diff(stamps[rows])), cpu, vcpus, memory).rows(rows)
 
 
 def _without_repeats(

@@ -1,7 +1,8 @@
-"""CSV that is safe to open in a spreadsheet."""
+"""Tables that are safe to open in a spreadsheet."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TextIO
@@ -18,12 +19,28 @@ def iso(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
 
 
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    """Parquet if the name says so, and otherwise CSV."""
+    if path.suffix.lower() != ".parquet":
+        write_csv(path, header, rows)
+        return
+    from powerd.files.arrow import write_parquet
+
+    with _explained(path):
+        write_parquet(path, dict(zip(header, zip(*rows, strict=True), strict=True)))
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    with _explained(path), path.open("w", encoding="utf-8", newline="") as file:
+        write_rows(file, header, rows)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            write_rows(file, header, rows)
+        yield
     except OSError as error:
-        raise BadInputError(f"cannot write {path}: {error.strerror}") from error
+        raise BadInputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Row]) -> None:

@@ -1,0 +1,52 @@
+"""`powerd export`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings
+from powerd.cli.history_options import Pool, Since, Until
+from powerd.cli.output import print_facts, print_json, writable
+from powerd.errors import BadInputError, PowerdError
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def export_history(
+    context: typer.Context,
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="Where to write: CSV, or Parquet if it ends in .parquet.", show_default="stdout"),
+    ] = None,
+    pool: Pool = None,
+    since: Since = None,
+    until: Until = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write recorded demand as a trace for simulate, backtest and tune."""
+    from powerd.files.history import as_table, choose_pool, read_period
+    from powerd.files.writing import iso, write_rows, write_table
+    from powerd.store.address import Address
+    from powerd.store.client import Client
+
+    settings = cluster_settings(context, overrides)
+    file = None if file == Path("-") else file
+    if file is None and as_json:
+        raise BadInputError("with --json, name a file for the trace")
+    writable(file, context.obj.config or DEFAULT_CONFIG, Address(settings.database).file)
+    pool = choose_pool(pool, settings.pool_names)
+    samples = Client.for_settings(settings).history(pool, *read_period(since, until, time.time(), settings.zone))
+    if not samples:
+        period = " in that period" if since or until else " yet; it comes from `powerd run` and `powerd import`"
+        raise PowerdError(f"pool {pool!r} has no history{period}")
+    if file is None:
+        write_rows(sys.stdout, *as_table(samples))
+        return
+    write_table(file, *as_table(samples))
+    facts = {"pool": pool, "file": str(file), "rows": len(samples)}
+    (print_json if as_json else print_facts)(facts | {"first": iso(samples[0].time), "last": iso(samples[-1].time)})

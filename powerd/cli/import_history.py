@@ -1,0 +1,95 @@
+"""`powerd import`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from powerd.cli import trace_options as trace
+from powerd.cli.context import AsJson, Overrides, cluster_settings
+from powerd.cli.history_options import Pool, Since, Until
+from powerd.cli.output import print_facts, print_json
+from powerd.cluster.reasons import quantity, size, span
+from powerd.errors import BadInputError
+from powerd.files.options import TraceColumns
+
+if TYPE_CHECKING:
+    from powerd.files.importing import Import
+
+app = typer.Typer(add_completion=False)
+
+_USUAL_DAYS = 30
+
+
+def _prometheus_option(explanation: str, metavar: str = "PROMQL") -> Any:
+    return typer.Option(help=explanation, metavar=metavar, rich_help_panel="Prometheus")
+
+
+@app.command()
+def import_history(
+    context: typer.Context,
+    file: Annotated[Path | None, typer.Argument(help="A trace of totals or of VMs, as CSV or Parquet.")] = None,
+    prometheus: Annotated[
+        str | None, _prometheus_option(f"The server to ask, by default for {_USUAL_DAYS} days.", "URL")
+    ] = None,
+    query: Annotated[str | None, _prometheus_option("Cores in use, as one series.")] = None,
+    vcpus_query: Annotated[str | None, _prometheus_option("vCPUs of the running VMs.")] = None,
+    memory_query: Annotated[str | None, _prometheus_option("Memory of the running VMs, in bytes.")] = None,
+    pool: Pool = None,
+    since: Since = None,
+    until: Until = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be added, and add nothing.")] = False,
+    time_column: trace.TimeColumn = None,
+    cpu_column: trace.CpuColumn = None,
+    vm_column: trace.VmColumn = None,
+    vcpus_column: trace.VcpusColumn = None,
+    memory_column: trace.MemoryColumn = None,
+    cpu_unit: trace.CpuUnit = None,
+    memory_unit: trace.MemoryUnit = None,
+    decimal: trace.Decimal = None,
+    dates: trace.Dates = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Load past demand from a file or Prometheus, so that forecasts are seasonal from the first day."""
+    from powerd.files.history import choose_pool, read_period
+    from powerd.files.importing import Queries, add_history, queried_history
+    from powerd.files.traces import read_trace
+
+    settings = cluster_settings(context, overrides)
+    pool, now = choose_pool(pool, settings.pool_names), time.time()
+    start, end = read_period(since, until, now, settings.zone)
+    columns = TraceColumns(
+        time_column, cpu_column, vm_column, vcpus_column, memory_column, cpu_unit, memory_unit, decimal, dates
+    )
+    if file is not None and not (prometheus or query or vcpus_query or memory_query):
+        history = read_trace(file, columns, settings.zone).totals()
+    elif file is None and prometheus and query:
+        queries = Queries(query, vcpus_query, memory_query)
+        last = min(end, now)
+        first = last - _USUAL_DAYS * 86400 if since is None else start
+        history = queried_history(prometheus, queries, columns, first, last, settings.forecast.step)
+    else:
+        raise BadInputError("give either a file, or --prometheus URL with --query PROMQL")
+    result = add_history(history, settings, pool, (start, end), now, dry_run)
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+
+
+def _show(result: "Import") -> None:
+    facts = {
+        "pool": result.pool,
+        "period": f"{result.start} to {result.end}",
+        "would add" if result.dry_run else "added": f"{result.added:,} steps of {span(result.step_seconds)}",
+        "already there": f"{result.already_there:,}",
+        "gaps": f"{result.gaps:,}",
+        "cpu": f"mean {quantity(result.mean_cpu)} cores, peak {quantity(result.peak_cpu)}",
+        "vcpus": "not in the source" if result.peak_vcpus is None else f"peak {quantity(result.peak_vcpus)}",
+        "memory": "not in the source" if result.peak_memory_mib is None else f"peak {size(result.peak_memory_mib)}",
+    }
+    print_facts(facts)
+    for note in result.notes:
+        print(f"Note: {note}.")

@@ -1,0 +1,121 @@
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from powerd.cluster.records import Sample
+from powerd.errors import BadInputError
+from powerd.files.history import choose_pool, read_period
+from powerd.files.importing import add_history
+from powerd.files.resampling import resample
+from powerd.files.traces import TotalsTrace, read_trace
+from powerd.settings.root import Settings
+from powerd.store.client import Client
+
+START = 1710410400
+
+
+def totals(offsets, step, cpu, memory=None):
+    memory = None if memory is None else np.array(memory, float)
+    return TotalsTrace(START + np.array(offsets, float), step, np.array(cpu, float), None, memory)
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(database=f"sqlite:///{tmp_path}/powerd.db")
+
+
+def add(trace, settings, now=START + 86400, period=(0, math.inf), dry_run=False):
+    return add_history(trace, settings, "default", period, now, dry_run)
+
+
+@pytest.mark.parametrize(
+    ("trace", "expected"),
+    [
+        (totals([0, 100, 200, 300, 400, 900], 100, [1, 2, 6, 4, 5, 9]), {0: 3, 300: 4.5}),
+        (totals([0, 600, 1800], 600, [1, 2, 3]), {0: 1, 300: 1, 600: 2, 900: 2, 1800: 3, 2100: 3}),
+        (totals([148, 452, 749, 1349], 300, [1, 9, 1, 5]), {0: 1, 300: 9, 600: 1, 1200: 5}),
+        (totals([0, 450], 450, [2, 4]), {0: 2, 300: 3, 600: 4}),
+    ],
+    ids=["finer", "coarser", "off the beat", "no multiple"],
+)
+def test_rows_become_means_over_whole_steps_and_gaps_stay(trace, expected):
+    result = resample(trace, 300)
+    assert dict(zip(result.times - START, result.cpu, strict=True)) == pytest.approx(expected)
+
+
+@given(step=st.sampled_from([15, 60, 120, 300, 450, 3600]), seed=st.integers(0, 99))
+def test_resampling_keeps_the_core_hours(step, seed):
+    cpu = np.random.default_rng(seed).uniform(0, 100, 7200 // step)
+    assert resample(totals(np.arange(len(cpu)) * step, step, cpu), 300).cpu.sum() * 300 == pytest.approx(
+        cpu.sum() * step
+    )
+
+
+def test_rows_too_far_apart_or_too_many_steps_are_refused():
+    with pytest.raises(BadInputError, match="hides the daily cycle"):
+        resample(totals([0, 86400], 86400, [1, 1]), 300)
+    with pytest.raises(BadInputError, match="limit of 2,000,000 steps"):
+        resample(totals(np.arange(600) * 3600, 3600, np.ones(600)), 1)
+
+
+def test_what_is_recorded_is_kept_and_what_is_unknown_is_not_zero(settings):
+    client = Client.for_settings(settings)
+    recorded = [Sample(START + 300, 7, 8, 9), Sample(START + 660, 7, 8, 9)]
+    client.import_samples("default", recorded)
+    result = add(totals([0, 300, 600, 900], 300, [1, 2, 3, 4], [64, 64, 64, math.nan]), settings)
+    assert (result.added, result.already_there) == (2, 2)
+    expected = [(START, 1, math.nan, 64), *recorded, (START + 900, 4, math.nan, math.nan)]
+    np.testing.assert_array_equal(client.history("default"), expected)
+
+
+def test_only_steps_that_are_over_and_within_the_period_are_added(settings):
+    trace = totals(np.arange(10) * 300, 300, np.arange(10))
+    result = add(trace, settings, now=START + 1000, period=(START + 300, math.inf))
+    assert [sample.cpu for sample in Client.for_settings(settings).history("default")] == [1, 2]
+    assert "7 steps are in the future" in result.notes[0]
+    for nothing in ({"now": START}, {"period": (0, 1000)}):
+        with pytest.raises(BadInputError, match="fills no step"):
+            add(trace, settings, **nothing)
+
+
+def test_a_dry_run_writes_nothing(settings, tmp_path):
+    assert add(totals([0, 300], 300, [1, 2]), settings, dry_run=True).added == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_forecast_that_follows_vcpus_needs_them(settings):
+    following = Settings(database=settings.database, forecast={"follow": "vcpus"})
+    with pytest.raises(BadInputError, match="--vcpus-column"):
+        add(totals([0, 300], 300, [1, 2]), following)
+
+
+def test_the_pool_and_the_period_must_be_clear(settings):
+    assert choose_pool(None, ["kvm"]) == "kvm"
+    assert read_period("1d", "2024-03-14T10:00", START + 60, settings.zone) == (START + 60 - 86400, START)
+    for asked, message in ((None, "name one of kvm, gpu with --pool"), ("gpus", "nearest valid name is 'gpu'")):
+        with pytest.raises(BadInputError, match=message):
+            choose_pool(asked, ["kvm", "gpu"])
+    for since, until in (("30", None), ("01/02/2024", None), ("2024-13-01", None), ("1d", "2d")):
+        with pytest.raises(BadInputError, match="--since"):
+            read_period(since, until, START, settings.zone)
+
+
+def test_importing_twice_changes_nothing_and_export_gives_it_back(configured, saved, settings, tmp_path):
+    assert "no history yet" in configured("export", status=1).stderr
+    first = int(time.time()) // 300 * 300 - 3600
+    rows = [f"{first + 300 * n};{vm};{n},5;2" for n in range(4) for vm in "ab"]
+    trace = saved("\n".join(["Time;VM;CPU;Memory (GiB)", *rows]))
+    assert "4 steps of 5 min" in configured("import", trace).stdout
+    again = json.loads(configured("import", trace, "--json").stdout)
+    assert (again["added"], again["already_there"], again["notes"]) == (0, 4, [])
+    assert [request.kind for request in Client.for_settings(settings).requests()] == ["imported"]
+    configured("export", "out.parquet")
+    for exported in (tmp_path / "out.parquet", saved(configured("export").stdout)):
+        expected = [(first + 300 * n, 2 * n + 1, math.nan, 4096) for n in range(4)]
+        np.testing.assert_array_equal(read_trace(exported).samples(), expected)
+    assert "also an input" in configured("export", "powerd.db", status=2).stderr

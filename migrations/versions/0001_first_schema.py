@@ -40,7 +40,7 @@ def upgrade() -> None:
         _create(table, "mode pool", text="mode pool body")
     _create("checkpoints", "mode pool name", text="mode pool name", bytes="data")
     figures = "time forecast low high capacity hosts_on unserved seconds"
-    _create("supply", "mode pool time", "forecast low high seconds", clustered=True, text="mode pool", double=figures)
+    _create("supply", "mode pool time", "forecast low high", clustered=True, text="mode pool", double=figures)
     for table in ("host_hours", "host_days"):
         _create(table, "mode time host pool", clustered=True, text="mode host pool", double=f"time {_ENERGY}")
     _create("pool_hours", "mode time pool", clustered=True, text="mode pool", double=f"time {_ENERGY}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, func, select, union_all
+from sqlalchemy import BigInteger, ColumnElement, Table, cast, func, select, union_all
 
 from powerd.cluster.records import Event, EventKind, Supply
 from powerd.store import tables
@@ -21,6 +21,17 @@ class EnergySum(NamedTuple):
     seconds: float = 0.0
     on_seconds: float = 0.0
     measured_seconds: float = 0.0
+
+
+class Service(NamedTuple):
+    """A pool's steps within one stretch of time, summed. All but the first three figures are in core-seconds."""
+
+    pool: str
+    time: float
+    seconds: float
+    demand: float
+    capacity: float
+    unserved: float
 
 
 class Archive(Reader):
@@ -51,6 +62,25 @@ class Archive(Reader):
         """Oldest first."""
         query = select(tables.supply.c[Supply._fields]).where(*self._within(tables.supply, since, until, pool))
         return list(map(Supply._make, self._rows(query.order_by(tables.supply.c.time))))
+
+    def service(self, since: float, until: float, stretch: int, pool: str | None = None) -> list[Service]:
+        """Demand beside what was provided, in stretches of that many seconds from `since`, oldest first."""
+        supply, demand = tables.supply.c, tables.demand.c
+        number = (cast(supply.time - since, BigInteger) // stretch).label("number")
+        figures = (func.coalesce(demand.cpu, 0), supply.capacity, supply.unserved)
+        query = (
+            select(supply.pool, number, func.sum(supply.seconds), *(func.sum(f * supply.seconds) for f in figures))
+            .outerjoin_from(tables.supply, tables.demand, (demand.pool == supply.pool) & (demand.time == supply.time))
+            .where(*self._within(tables.supply, since, until, pool))
+        )
+        rows = self._rows(query.group_by(supply.pool, "number").order_by("number"))
+        return [Service(row[0], since + row[1] * stretch, *row[2:]) for row in rows]
+
+    def energy_total(self, since: float = -math.inf, until: float = math.inf) -> tuple[float | None, EnergySum]:
+        """The first hour that has any, and the sum."""
+        hours = tables.pool_hours
+        rows = self._rows(select(func.min(hours.c.time), *_sums(hours)).where(*self._within(hours, since, until)))
+        return (rows[0][0], EnergySum(*rows[0][1:])) if rows and rows[0][0] is not None else (None, EnergySum())
 
     def energy_by_hour(
         self, since: float = -math.inf, until: float = math.inf, pool: str | None = None

@@ -75,8 +75,8 @@ supply = Table(
     metadata,
     *_keys("mode", "pool"),
     _time_key(),
-    *_figures("forecast", "low", "high", "seconds", nullable=True),
-    *_figures("capacity", "hosts_on", "unserved"),
+    *_figures("forecast", "low", "high", nullable=True),
+    *_figures("capacity", "hosts_on", "unserved", "seconds"),
     sqlite_with_rowid=False,
 )
 host_hours = _host_energy("host_hours")

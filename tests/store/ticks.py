@@ -29,7 +29,7 @@ def save_history(store, time):
         store,
         time,
         samples=[Sample(time, 1, 2, 3)],
-        supply=[Supply(time, None, None, None, 8, 1, 0)],
+        supply=[Supply(time, None, None, None, 8, 1, 0, 300)],
         energy=[Energy(time, name, 100, 150, HOUR, HOUR, 0) for name in NAMES],
         events=[event(time, host="kvm1")],
     )

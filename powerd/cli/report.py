@@ -1,0 +1,58 @@
+"""`powerd report`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings
+from powerd.cli.output import print_facts, print_json, print_table, writable
+from powerd.cli.sentences import print_lines, print_notices
+from powerd.errors import PowerdError
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    since: Annotated[
+        str, typer.Option(metavar="TIME", help="The start: 7d, 2026-01, 2026-01-31 or '2026-01-31 14:00'.")
+    ] = "30d",
+    until: Annotated[str, typer.Option(metavar="TIME", help="The end. A day or month is included whole.")] = "now",
+    pool: Annotated[str | None, typer.Option(help="Only this pool.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one HTML file with charts.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the kWh, money and CO2 saved over a period, with unserved CPU, boots and migrations."""
+    from powerd.reports import period
+    from powerd.reports.moments import parse_moment
+    from powerd.store.address import Address
+    from powerd.store.client import Client
+
+    settings, now = cluster_settings(context, overrides), time.time()
+    asked = parse_moment(since, settings.zone, now), parse_moment(until, settings.zone, now, day_ends=True)
+    start, end = period.whole_hours(*asked, now)
+    writable(html, context.obj.config or DEFAULT_CONFIG, Address(settings.database).file)
+    found = period.period_report(Client.for_settings(settings), settings, start, end, pool)
+    if html:
+        from powerd.reports.page import report_page
+
+        try:
+            html.write_text(report_page(found, settings), encoding="utf-8")
+        except OSError as error:
+            raise PowerdError(f"cannot write {html}: {error.strerror}") from error
+    if as_json:
+        print_json(found)
+        return
+    print_notices(found.notices)
+    facts = period.report_facts(found, settings) if found.recorded_hours else {}
+    print_facts({"Period": period.period_words(found, settings)} | facts)
+    if html:
+        print_lines(["", f"wrote {html}"])
+    elif found.recorded_hours:
+        for table in (period.bar_table(found), period.host_table(found)):
+            print()
+            print_table(*table)

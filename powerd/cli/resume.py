@@ -1,0 +1,22 @@
+"""`powerd resume`."""
+
+import time
+
+import typer
+
+from powerd.cli.context import Overrides, cluster_settings
+from powerd.cli.pause import Hosts, Wait
+from powerd.cli.sentences import print_lines
+from powerd.cluster.reasons import some_names
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def resume(context: typer.Context, hosts: Hosts = None, wait: Wait = False, overrides: Overrides = None) -> None:
+    """End a pause. For a host, also end its hold or quarantine, and hand it over to powerd if it is off."""
+    from powerd.reports.steering import steer
+
+    outcome = steer(cluster_settings(context, overrides), "resume", hosts or [], time.time(), wait=wait)
+    whom = f"{some_names(hosts)}; powerd may now wake any that is off" if hosts else "the cluster"
+    print_lines([f"resuming {whom}", *outcome])

@@ -1,0 +1,54 @@
+"""`powerd status`."""
+
+import time
+
+import typer
+
+from powerd.cli.context import AsJson, Overrides, cluster_settings
+from powerd.cli.output import print_facts, print_json, print_table
+from powerd.cli.sentences import print_list, print_notices
+from powerd.cluster.reasons import quantity, size, span
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def status(context: typer.Context, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show hosts, load, the forecast, what is under way, and savings so far. JSON also lists each VM's host."""
+    from powerd.reports.daemon import describe_request
+    from powerd.reports.moments import when
+    from powerd.reports.status import cluster_status, planned_work, pool_facts, restraints
+    from powerd.store.client import Client
+
+    settings, now = cluster_settings(context, overrides), time.time()
+    found = cluster_status(Client.for_settings(settings), settings, now, with_vms=as_json)
+    if as_json:
+        print_json(found)
+        return
+    print_notices(found.notices)
+    tick = f", last tick {span(max(0, now - found.last_tick))} ago" if found.last_tick is not None else ""
+    facts = {"Daemon": f"{found.daemon.replace('-', ' ')}{tick}", "Mode": found.mode}
+    if found.savings_since is not None:
+        facts["Savings"] = f"{found.savings.headline} since {when(found.savings_since, settings.zone, now)}"
+    print_facts(facts)
+    for pool in found.pools:
+        print()
+        print_facts({"Pool": pool.pool} | pool_facts(pool, settings, now))
+        print()
+        rows = [
+            [
+                host.name,
+                host.state,
+                span(max(0, now - host.since)) if host.since else "",
+                f"{quantity(host.cpu)}/{quantity(host.cores)}",
+                f"{size(host.used_mib)}/{size(host.memory_mib)}",
+                host.vms,
+                f"{host.watts:,.0f}",
+                host.why + "".join(f" [{restraint}]" for restraint in restraints(host, settings, now)),
+            ]
+            for host in pool.hosts
+        ]
+        print_table(["Host", "State", ">For", ">Cores", ">Memory", ">VMs", ">Watts", "Why"], rows)
+        print_list("Under way", pool.under_way)
+    print_list("Reserved", planned_work(found, settings), most=20)
+    print_list("Waiting for the daemon", [describe_request(r, settings, now) for r in found.requests], most=20)

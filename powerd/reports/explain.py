@@ -1,0 +1,163 @@
+"""Why a host is still on and why a VM moved, now or at a past time."""
+
+import heapq
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from powerd.cluster.reasons import quantity, size, span
+from powerd.cluster.records import Event
+from powerd.cluster.status import HostStatus, PoolStatus, VmStatus
+from powerd.errors import BadInputError
+from powerd.reports import past
+from powerd.reports.daemon import SHADOW, Published, describe_request, read_published
+from powerd.reports.moments import when
+from powerd.reports.status import describe_booking, pool_facts, restraints
+from powerd.settings.root import Mode, Settings
+from powerd.spelling import suggest
+from powerd.store.client import Client
+
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Explanation:
+    subject: str | None
+    """None for the whole cluster."""
+    time: float
+    mode: Mode
+    notices: tuple[str, ...]
+    answer: tuple[str, ...]
+    """Sentences, the most direct first."""
+    events: tuple[Event, ...]
+    """The latest up to `time`, oldest first."""
+
+
+def explain(
+    client: Client,
+    settings: Settings,
+    now: float,
+    subject: str | None = None,
+    at: float | None = None,
+    events: int = 10,
+) -> Explanation:
+    """`subject` is a host's name, or a VM's name or id. Raises BadInputError if there has been no such thing."""
+    if at is not None and at > now:
+        raise BadInputError(f"{when(at, settings.zone)} is in the future")
+    published = read_published(client, settings, now)
+    # People name a minute, and mean all that the log shows for it.
+    end = math.inf if at is None else at + 60 if at % 60 == 0 else math.nextafter(at, math.inf)
+    view = published.client if at is None else past.view_at(client, end)
+    inventory = [vm for pool in published.pools for vm in published.client.inventory(pool.pool)] if subject else []
+    found = _find(subject, published, inventory, view, settings) if subject else _Found()
+    if at is None:
+        notices, answer = list(published.notices), _now(found, published, inventory, settings, now)
+    else:
+        notices, answer = _then(found, view, settings, end)
+    latest = _latest_events(found, view, end, events)
+    return Explanation(subject, now if at is None else at, view.mode, tuple(notices), tuple(answer), latest)
+
+
+@dataclass(frozen=True)
+class _Found:
+    """A VM may share its name with a host, or with other VMs."""
+
+    host: str | None = None
+    vm: str | None = None
+    listed_vms: tuple[VmStatus, ...] = ()
+
+
+def _find(subject: str, published: Published, inventory: list[VmStatus], view: Client, settings: Settings) -> _Found:
+    hosts = {host.name for host in settings.hosts} | {host.name for pool in published.pools for host in pool.hosts}
+    vms = tuple(vm for vm in inventory if subject in (vm.name, vm.id))
+    found = _Found(
+        host=subject if subject in hosts or view.events(host=subject, limit=1) else None,
+        vm=vms[0].name if vms else subject if view.events(vm=subject, limit=1) else None,
+        listed_vms=vms,
+    )
+    if found.host is None and found.vm is None:
+        names = _resembling(subject, hosts | {vm.name for vm in inventory})
+        raise BadInputError(f"there is no host or VM named {subject[:80]!r}; {suggest(subject[:80], names)}")
+    return found
+
+
+def _resembling(wrong: str, names: Collection[str]) -> list[str]:
+    """A quick shortlist, since a careful comparison with 20,000 names takes seconds."""
+    pairs = {wrong[n : n + 2].lower() for n in range(min(len(wrong), 40))}
+    return heapq.nlargest(200, sorted(names), key=lambda name: sum(map(name.lower().__contains__, pairs)))
+
+
+def _latest_events(found: _Found, view: Client, end: float, limit: int) -> tuple[Event, ...]:
+    roles = {"host": found.host, "target": found.host, "vm": found.vm}
+    filters = [{role: name} for role, name in roles.items() if name] or [{}]
+    events = (event for equal in filters for event in view.events(until=end, kinds=None, limit=limit, **equal))
+    return tuple(sorted(dict.fromkeys(events), key=lambda event: event.time)[-limit:])
+
+
+def _now(found: _Found, published: Published, inventory: list[VmStatus], settings: Settings, now: float) -> list[str]:
+    view, lines = published.client, []
+    if found.host:
+        listed = [(pool, host) for pool in published.pools for host in pool.hosts if host.name == found.host]
+        for pool, host in listed:
+            lines += _host_now(pool, host, inventory, settings, now)
+        lines += [] if listed else [f"the daemon's last tick does not list {found.host}"]
+        waiting = (request for request in view.requests() if request.host in (None, found.host))
+        lines += [f"waiting for the daemon: {describe_request(request, settings, now)}" for request in waiting]
+    if found.vm:
+        lines += [line for vm in found.listed_vms for line in _vm_now(vm)] or [f"{found.vm} is no longer on any host"]
+        lines += past.last_move(view, found.vm, math.inf, settings)
+    if found == _Found():
+        for pool in published.pools:
+            lines += _pool_now(pool, settings, now)
+            lines += [_state(host, now) for host in pool.hosts]
+    return lines
+
+
+def _state(host: HostStatus, now: float) -> str:
+    state = f"has been {host.state} for {span(max(0, now - host.since))}" if host.since else f"is {host.state}"
+    return f"{host.name} {state}: {host.why}"
+
+
+def _pool_now(pool: PoolStatus, settings: Settings, now: float) -> list[str]:
+    facts = pool_facts(pool, settings, now)
+    return [
+        f"pool {pool.pool}: {pool.sentence}",
+        *(f"{label.lower()}: {facts[label]}" for label in ("Paused", "Forecast") if label in facts),
+        *_some([f"booked: {describe_booking(booking, settings, now)}" for booking in pool.bookings]),
+    ]
+
+
+def _host_now(
+    pool: PoolStatus, host: HostStatus, inventory: list[VmStatus], settings: Settings, now: float
+) -> list[str]:
+    lines = [_state(host, now), *(f"it is {restraint}" for restraint in restraints(host, settings, now))]
+    if host.vms or host.cpu:
+        cpu, memory = (
+            f"{quantity(host.cpu)} of {quantity(host.cores)}",
+            f"{size(host.used_mib)} of {size(host.memory_mib)}",
+        )
+        lines.append(f"its load is {cpu} cores and {memory}")
+    stuck = (vm for vm in inventory if vm.stays and (vm.shadow_host or vm.host) == host.name)
+    return lines + _some([f"{vm.name} cannot leave: {vm.stays}" for vm in stuck]) + _pool_now(pool, settings, now)
+
+
+def _vm_now(vm: VmStatus) -> list[str]:
+    place = f"on {vm.host}" if vm.host else "and has no host"
+    lines = [f"{vm.name} is {vm.state} {place}" + (f", and would be on {vm.shadow_host}" if vm.shadow_host else "")]
+    return [*lines, f"it cannot leave: {vm.stays}"] if vm.stays else lines
+
+
+def _then(found: _Found, view: Client, settings: Settings, end: float) -> tuple[list[str], list[str]]:
+    own = [host.pool for host in settings.hosts if host.name == found.host]
+    pools = [line for pool in own or settings.pool_names if (line := past.pool_at(view, pool, end))]
+    notices = [SHADOW] if view.mode == "dry-run" and view.events(until=end, limit=1) else []
+    if not pools:
+        notices.insert(0, "the daemon recorded no load around then, so it may not have been running")
+    lines = past.host_at(view, found.host, end, settings) if found.host else []
+    lines += past.vm_at(view, found.vm, end, settings) if found.vm else []
+    return notices, lines + pools
+
+
+def _some(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], f"and {rest:,} more"] if rest > 0 else lines

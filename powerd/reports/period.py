@@ -1,0 +1,218 @@
+"""What powerd saved over a period, and what that cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+from typing import Literal
+
+from powerd.cluster.reasons import span
+from powerd.errors import BadInputError
+from powerd.reports.daemon import other_mode
+from powerd.reports.moments import when
+from powerd.reports.savings import Savings, amount, kwh, percent, share
+from powerd.settings.root import Mode, Settings
+from powerd.spelling import suggest
+from powerd.store.archive import EnergySum, Service
+from powerd.store.client import Client
+from powerd.store.retention import DAY, HOURLY_DAYS
+
+Unit = Literal["hour", "day", "month"]
+_HOUR = 3600
+_MOST_POINTS = 800
+_STRETCHES = (300, 900, _HOUR, 3 * _HOUR, 6 * _HOUR, DAY)
+ESTIMATE = "dry-run: these are estimates of what powerd would have done and saved; it has changed nothing"
+
+
+@dataclass(frozen=True)
+class EnergyBar:
+    start: float
+    label: str
+    used_kwh: float
+    saved_kwh: float
+
+
+@dataclass(frozen=True)
+class LoadPoint:
+    """Mean cores over the report's `point_seconds` from `time`."""
+
+    time: float
+    demand: float
+    capacity: float
+    unserved: float
+
+
+@dataclass(frozen=True)
+class HostTotals:
+    name: str
+    used_kwh: float
+    saved_kwh: float
+    off_share: float
+    boots: int
+    measured_share: float
+
+
+@dataclass(frozen=True)
+class PeriodReport:
+    start: float
+    end: float
+    mode: Mode
+    pool: str | None
+    notices: tuple[str, ...]
+    recorded_hours: int
+    savings: Savings
+    unserved_core_hours: float
+    unserved_share: float
+    """Of demand."""
+    boots: int
+    migrations: int
+    failures: int
+    bar_unit: Unit
+    bars: tuple[EnergyBar, ...]
+    point_seconds: int
+    load: tuple[LoadPoint, ...]
+    hosts: tuple[HostTotals, ...]
+
+
+def period_report(
+    client: Client, settings: Settings, start: float, end: float, pool: str | None = None
+) -> PeriodReport:
+    """Energy is stored by the hour, so `start` and `end` should be as `whole_hours` gives them."""
+    hours = client.energy_by_hour(start, end, pool)
+    if pool is not None and pool not in settings.pool_names and not hours:
+        raise BadInputError(f"there is no pool named {pool[:80]!r}; {suggest(pool[:80], settings.pool_names)}")
+    first = min(hours, default=start)
+    length = min(end, max(hours, default=end) + _HOUR) - first
+    stretch = next((s for s in _STRETCHES if s >= max(length / _MOST_POINTS, settings.forecast.step)), DAY)
+    service = client.service(start, end, stretch, pool)
+    unserved = sum(part.unserved for part in service)
+    boots = client.event_counts("power_on", start, end, pool)
+    unit: Unit = "hour" if length <= 2 * DAY else "day" if length <= 93 * DAY else "month"
+    total = EnergySum(*map(math.fsum, zip(*hours.values(), strict=True)))
+    hosts = client.energy_by_host(start, end, pool)
+    return PeriodReport(
+        start=start,
+        end=end,
+        mode=client.mode,
+        pool=pool,
+        notices=_notices(client, start, end, len(hours), total, hosts),
+        recorded_hours=len(hours),
+        savings=Savings.of(total, settings.report, estimate=client.mode == "dry-run"),
+        unserved_core_hours=unserved / _HOUR,
+        unserved_share=share(unserved, sum(part.demand for part in service)),
+        boots=sum(boots.values()),
+        migrations=sum(client.event_counts("moved", start, end, pool).values()),
+        failures=sum(client.event_counts("failure", start, end, pool).values()),
+        bar_unit=unit,
+        bars=_bars(hours, unit, settings.zone),
+        point_seconds=stretch,
+        load=_load(service),
+        hosts=tuple(_host_totals(name, hosts[name], boots.get(name, 0)) for name in _in_order(hosts, settings)),
+    )
+
+
+def whole_hours(start: float, end: float, now: float) -> tuple[float, float]:
+    """The nearest hours, so that one period ends where the next begins. A period that reaches now ends now."""
+    if start >= min(end, now):
+        raise BadInputError("the period must begin before it ends, and in the past")
+    first = min((start + _HOUR / 2) // _HOUR, now // _HOUR) * _HOUR
+    last = max((end + _HOUR / 2) // _HOUR * _HOUR, first + _HOUR)
+    return first, now if end >= now else min(last, now)
+
+
+def _notices(
+    client: Client, start: float, end: float, hours: int, total: EnergySum, hosts: Mapping[str, EnergySum]
+) -> tuple[str, ...]:
+    notices = [ESTIMATE] if client.mode == "dry-run" and hours else []
+    whole = math.ceil((end - start) / _HOUR)
+    if not hours:
+        notices.append(f"nothing was recorded in {client.mode} mode in this period")
+    elif hours < whole - 1:
+        notices.append(f"there are records for {hours:,} of this period's {whole:,} hours")
+    other = other_mode(client.mode)
+    if client.in_mode(other).energy_total(start, end)[0] is not None:
+        notices.append(f"the daemon also ran in {other} mode in this period; `--set mode={other}` reports on that")
+    if not math.isclose(sum(host.wh for host in hosts.values()), total.wh, rel_tol=1e-6):
+        notices.append(
+            f"after {HOURLY_DAYS} days each host's figures are kept by UTC day, so they differ from the total"
+        )
+    return tuple(notices)
+
+
+def _bars(hours: Mapping[float, EnergySum], unit: Unit, zone: tzinfo) -> tuple[EnergyBar, ...]:
+    pattern = {"hour": "%Y-%m-%d %H:%M", "day": "%Y-%m-%d", "month": "%Y-%m"}[unit]
+    groups = defaultdict(list)
+    for hour in hours:
+        label = datetime.fromtimestamp(hour, zone).strftime(pattern)
+        groups[label, hour if unit == "hour" else None].append(hour)  # an hour repeats when the clocks go back
+    return tuple(
+        EnergyBar(
+            start=group[0],
+            label=label,
+            used_kwh=sum(hours[hour].wh for hour in group) / 1000,
+            saved_kwh=sum(hours[hour].always_on_wh - hours[hour].wh for hour in group) / 1000,
+        )
+        for (label, _), group in groups.items()
+    )
+
+
+def _load(service: list[Service]) -> tuple[LoadPoint, ...]:
+    pools = defaultdict(list)
+    for part in service:
+        pools[part.time].append([share(figure, part.seconds) for figure in (part.demand, part.capacity, part.unserved)])
+    return tuple(LoadPoint(time, *map(sum, zip(*means, strict=True))) for time, means in pools.items())
+
+
+def _in_order(hosts: Mapping[str, EnergySum], settings: Settings) -> list[str]:
+    return [name for name in dict.fromkeys([*(host.name for host in settings.hosts), *sorted(hosts)]) if name in hosts]
+
+
+def _host_totals(name: str, energy: EnergySum, boots: int) -> HostTotals:
+    return HostTotals(
+        name,
+        used_kwh=energy.wh / 1000,
+        saved_kwh=(energy.always_on_wh - energy.wh) / 1000,
+        off_share=max(0.0, share(energy.seconds - energy.on_seconds, energy.seconds)),
+        boots=boots,
+        measured_share=share(energy.measured_seconds, energy.on_seconds),
+    )
+
+
+def period_words(report: PeriodReport, settings: Settings) -> str:
+    times = f"{when(report.start, settings.zone)} to {when(report.end, settings.zone)} {settings.timezone}"
+    return f"{times} ({span(report.end - report.start)})" + (f", pool {report.pool}" if report.pool else "")
+
+
+def report_facts(report: PeriodReport, settings: Settings) -> dict[str, str]:
+    savings, prices = report.savings, settings.report
+    return {
+        "Would have saved" if savings.estimate else "Saved": savings.headline,
+        "Energy": f"{kwh(savings.used_kwh)}, against {kwh(savings.always_on_kwh)} with every host on",
+        "Source": savings.source,
+        "Rates": f"{prices.price_per_kwh:g} {prices.currency} and {prices.co2_kg_per_kwh:g} kg CO2 a kWh",
+        "Unserved CPU": f"{amount(report.unserved_core_hours)} core-hours, {percent(report.unserved_share)} of demand",
+        "Boots": f"{report.boots:,}",
+        "Migrations": f"{report.migrations:,}",
+        "Failures": f"{report.failures:,}",
+    }
+
+
+def host_table(report: PeriodReport) -> tuple[list[str], list[list[str]]]:
+    """Headers and rows. A header that starts with ">" is that of a column of figures."""
+    return ["Host", ">Used kWh", ">Saved kWh", ">Time off", ">Boots", ">BMC readings"], [
+        [
+            h.name,
+            amount(h.used_kwh),
+            amount(h.saved_kwh),
+            percent(h.off_share),
+            f"{h.boots:,}",
+            percent(h.measured_share),
+        ]
+        for h in report.hosts
+    ]
+
+
+def bar_table(report: PeriodReport) -> tuple[list[str], list[list[str]]]:
+    rows = [[bar.label, amount(bar.used_kwh), amount(bar.saved_kwh)] for bar in report.bars]
+    return [report.bar_unit.capitalize(), ">Used kWh", ">Saved kWh"], rows

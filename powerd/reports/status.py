@@ -1,0 +1,118 @@
+"""The cluster as it is now."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.reasons import Reason, quantity, size, some_names
+from powerd.cluster.records import Request, Reservation
+from powerd.cluster.states import HostState
+from powerd.cluster.status import HostStatus, PoolStatus, VmStatus
+from powerd.reports.daemon import Health, read_published
+from powerd.reports.moments import until_when, when
+from powerd.reports.savings import Savings
+from powerd.settings.root import Mode, Settings
+from powerd.store.client import Client
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    time: float
+    mode: Mode
+    daemon: Health
+    last_tick: float | None
+    notices: tuple[str, ...]
+    """What to know before trusting the rest."""
+    paused: bool
+    pools: tuple[PoolStatus, ...]
+    reservations: tuple[Reservation, ...]
+    requests: tuple[Request, ...]
+    """Those that wait for the daemon's next tick."""
+    savings: Savings
+    savings_since: float | None
+    vms: dict[str, tuple[VmStatus, ...]]
+    """By pool. Empty unless asked for."""
+
+
+def cluster_status(client: Client, settings: Settings, now: float, *, with_vms: bool = False) -> ClusterStatus:
+    published = read_published(client, settings, now)
+    view = published.client
+    since, energy = view.energy_total()
+    return ClusterStatus(
+        time=now,
+        mode=view.mode,
+        daemon=published.health,
+        last_tick=published.last_tick,
+        notices=published.notices,
+        paused=any(lasts(pool.paused_until, now) for pool in published.pools),
+        pools=published.pools,
+        reservations=tuple(view.reservations(now)),
+        requests=tuple(request for request in view.requests() if request.until is None or request.until > now),
+        savings=Savings.of(energy, settings.report, estimate=view.mode == "dry-run"),
+        savings_since=since,
+        vms={pool.pool: view.inventory(pool.pool) for pool in published.pools if with_vms},
+    )
+
+
+def lasts(until: float | None, now: float) -> bool:
+    return until is not None and until > now
+
+
+def pool_facts(pool: PoolStatus, settings: Settings, now: float) -> dict[str, str]:
+    states = Counter(host.state for host in pool.hosts)
+    cpu = f"{quantity(pool.cpu)} of {quantity(pool.capacity_cores)} cores"
+    memory = f"{size(pool.memory_mib)} of {size(pool.capacity_mib)}"
+    order = dict.fromkeys([HostState.ON.label, *states])
+    facts = {
+        "Hosts": ", ".join(f"{states[state]:,} {state}" for state in order)
+        + f", drawing {sum(host.watts for host in pool.hosts):,.0f} W",
+        "Load": f"{cpu}, {memory}, {quantity(pool.vcpus)} vCPUs allocated",
+        "Forecast": _forecast(pool, settings, now),
+        "Last tick": pool.sentence,
+    }
+    if lasts(pool.paused_until, now):
+        facts["Paused"] = f"{until_when(pool.paused_until, settings.zone, now)}: nothing sleeps or moves"
+    return facts
+
+
+def _forecast(pool: PoolStatus, settings: Settings, now: float) -> str:
+    basis = Reason("basis", "{model}, {samples:count sample}", model=pool.model, samples=pool.samples).words()
+    if not pool.forecast:
+        return f"none yet ({basis})"
+    unit = "cores" if settings.forecast.follow == "cpu" else "vCPUs"
+    expected, bound = max(p.forecast for p in pool.forecast), max(p.high95 for p in pool.forecast)
+    end = when(pool.forecast[-1].time + settings.forecast.step, settings.zone, now)
+    return f"up to {quantity(expected)} {unit} until {end}, and at most {quantity(bound)} (95%); {basis}"
+
+
+def restraints(host: HostStatus, settings: Settings, now: float) -> list[str]:
+    ends = {"paused": host.paused_until, "held on": host.held_until}
+    return [f"{what} {until_when(end, settings.zone, now)}" for what, end in ends.items() if lasts(end, now)]
+
+
+def describe_booking(booking: Booking, settings: Settings, now: float, every: str | None = None) -> str:
+    wanted = {
+        f"{quantity(booking.cores)} cores": booking.cores,
+        size(booking.memory_mib): booking.memory_mib,
+        Reason("hosts", "{n:count host}", n=booking.whole_hosts).words(): booking.whole_hosts,
+        some_names(booking.named_hosts): booking.named_hosts,
+        f"workers {some_names(booking.workers)}": booking.workers,
+    }
+    times = [f"every {every}"] if every else []
+    if booking.start > now:
+        times.append(f"from {when(booking.start, settings.zone, now)}")
+    if math.isfinite(booking.end):
+        times.append(until_when(booking.end, settings.zone, now))
+    return f"{booking.label}: {', '.join(text for text, asked in wanted.items() if asked)} {' '.join(times)}".rstrip()
+
+
+def planned_work(status: ClusterStatus, settings: Settings) -> list[str]:
+    """Reservations, and then what else is booked, such as queued jobs and held room."""
+    reservations = sorted(status.reservations, key=lambda reservation: reservation.booking.start)
+    labels = {reservation.booking.label for reservation in reservations}
+    others = (b for pool in status.pools for b in pool.bookings if b.label not in labels and b.end > status.time)
+    return [
+        *(f"#{r.id} {describe_booking(r.booking, settings, status.time, r.every)}" for r in reservations),
+        *(describe_booking(booking, settings, status.time) for booking in others),
+    ]

@@ -31,22 +31,33 @@ _IDLE, _PEAK = (
     ("peak_watts", "peak w", "max watts", "peak power", "peak"),
 )
 _YES, _NO = ("true", "yes", "y", "1", "x"), ("false", "no", "n", "0", "")
-_KNOWN = (*_NAME, *_IDLE, *_PEAK, "pool", "rack", "always_on", *(n for names, _ in _FIGURES.values() for n in names))
+FLEET_COLUMNS = (
+    *_NAME,
+    *_IDLE,
+    *_PEAK,
+    "pool",
+    "rack",
+    "always_on",
+    *(n for names, _ in _FIGURES.values() for n in names),
+)
 
 
 def read_fleet(path: Path, decimal: DecimalMark | None = None) -> tuple[HostSettings, ...]:
     """Every host has a name and cores. What its row leaves out is at the default. Raises BadInputError."""
-    table = read_table(path, _KNOWN, MAX_FLEET_BYTES)
-    _refuse_near_misses(table)
-    hosts: list[dict[str, Any]] = [{"name": name} for name in _names(table)]
-    for key, values in (_figures(table, decimal) | _labels(table) | {"watts": _curves(table, decimal)}).items():
-        for host, value in zip(hosts, values, strict=False):
-            if value is not None:
-                host[key] = value
+    table = read_table(path, FLEET_COLUMNS, MAX_FLEET_BYTES)
+    hosts = host_rows(table, decimal)
     for row, host in enumerate(hosts):
         if "cores" not in host:
             raise table.error(f"host {host['name']!r} has no figure in a column 'cores'", row)
     return tuple(HostSettings(**host) for host in hosts)
+
+
+def host_rows(table: Table, decimal: DecimalMark | None = None) -> list[dict[str, Any]]:
+    """For each row, the fields of `HostSettings` that it gives."""
+    _refuse_near_misses(table)
+    columns = {"name": _names(table), **_figures(table, decimal), **_labels(table), "watts": _curves(table, decimal)}
+    rows = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
+    return [{key: value for key, value in row if value is not None} for row in rows]
 
 
 def _refuse_near_misses(table: Table) -> None:
@@ -54,9 +65,11 @@ def _refuse_near_misses(table: Table) -> None:
     if (index := table.find("count", "quantity", "qty")) is not None:
         raise table.error(f"column {table.header[index]!r} is not supported; give each host a row of its own")
     missing = [names for names in (_IDLE, _PEAK, *(n for n, _ in _FIGURES.values())) if table.find(*names) is None]
-    used = {table.find(name) for name in _KNOWN}
+    used = {table.find(name) for name in FLEET_COLUMNS}
     for index, title in enumerate(table.header):
-        for usual, *_ in missing if index not in used else ():
+        if index in used or not any(cell[:1].isdigit() for cell in table.texts(index).distinct):
+            continue
+        for usual, *_ in missing:
             if plain(title).startswith(plain(usual)[:4]) or get_close_matches(plain(title), [plain(usual)], cutoff=0.8):
                 raise table.error(f"column {title!r} is not known; call it {usual!r} if it is that, or remove it")
 

@@ -1,10 +1,13 @@
-"""Turns stored reservations into the bookings that apply at some time."""
+"""Turns stored reservations into the bookings that apply at some time, and adds those up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import tzinfo
 
+import numpy as np
+
 from powerd.cluster.bookings import Booking
+from powerd.cluster.reasons import Reason
 from powerd.cluster.records import Reservation
 from powerd.settings.windows import Window
 
@@ -25,3 +28,20 @@ def bookings_between(
             if opens < whole.end:
                 bookings.append(replace(whole, start=max(opens, whole.start), end=min(closes, whole.end)))
     return tuple(sorted(bookings, key=lambda booking: booking.start))
+
+
+def peak(claims: Sequence[tuple[float, float, float, float, float]]) -> tuple[float, float, float]:
+    """The most cores, memory and hosts that are claimed at once. A claim is its start, its end and those three."""
+    if not claims:
+        return 0.0, 0.0, 0.0
+    table = np.array(claims, np.float64)
+    # Ends come first, so claims that follow one another do not add up.
+    order = np.argsort(np.concatenate([table[:, 1], table[:, 0]]), kind="stable")
+    cores, mib, hosts = np.concatenate([-table[:, 2:], table[:, 2:]])[order].cumsum(axis=0).max(axis=0).tolist()
+    return round(cores, 6), round(mib, 6), hosts
+
+
+def amounts(cores: float, mib: float, hosts: int) -> Reason:
+    """As in "16 cores and 64 GiB"."""
+    sizes = (("{cores:n} core" + "s" * (cores != 1), cores), ("{mib:mib}", mib), ("{hosts:count whole host}", hosts))
+    return Reason("amounts", " and ".join(words for words, size in sizes if size), cores=cores, mib=mib, hosts=hosts)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from powerd.cluster.bookings import Booking
-from powerd.cluster.columns import Floats
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
+from powerd.jobs.reservations import amounts, peak
 from powerd.policy.need import Need
 
 _BOOT_MARGIN = 1.25
@@ -22,7 +22,6 @@ class _Claim(NamedTuple):
 
     start: float
     end: float
-    label: str
     cores: float
     memory_mib: float
     hosts: int
@@ -37,11 +36,12 @@ def with_bookings(need: Need, situation: Situation) -> Need:
     # A host that would be woken again before it has had its rest is better left on.
     keep_by = wake_by + float(situation.fleet.shutdown_seconds.max(initial=0)) + situation.settings.min_off
     near = [booking for booking in situation.outlook.bookings if booking.start <= keep_by and now < booking.end]
-    claims = [claim for claim in _claims(near, situation) if claim.cores or claim.memory_mib or claim.hosts]
-    if not claims:
+    unmet = [(label, claim) for label, claim in _claims(near, situation) if any(claim[2:])]
+    if not unmet:
         return need
-    cores, mib, hosts = _peak([claim for claim in claims if claim.start <= wake_by])
-    keep_cores, keep_mib, keep_hosts = _peak(claims)
+    labels, claims = zip(*unmet, strict=True)
+    cores, mib, hosts = peak([claim for claim in claims if claim.start <= wake_by])
+    keep_cores, keep_mib, keep_hosts = peak(claims)
     host_cores, host_mib = _host_size(situation)
     return replace(
         need,
@@ -50,7 +50,14 @@ def with_bookings(need: Need, situation: Situation) -> Need:
         memory_mib=need.memory_mib + mib,
         keep_mib=need.keep_mib + keep_mib + (keep_hosts - hosts) * host_mib,
         empty_hosts=need.empty_hosts + round(hosts),
-        reason=_reason(need.reason, claims, keep_cores, keep_mib, round(keep_hosts)),
+        reason=Reason(
+            "booked",
+            "{need}, plus {amounts} booked from {start:clock} for {labels:names}",
+            need=need.reason,
+            amounts=amounts(keep_cores, keep_mib, round(keep_hosts)),
+            start=claims[0].start,
+            labels=list(dict.fromkeys(labels)),
+        ),
     )
 
 
@@ -58,9 +65,11 @@ def booking_lead(situation: Situation) -> float:
     """How long before a booking its hosts must be woken. The limits on boots may spread them over several waves."""
     settings, pool_size = situation.settings, len(situation.fleet.names)
     host_cores, host_mib = _host_size(situation)
-    cores, mib, hosts = _peak(
+    cores, mib, hosts = peak(
         [
-            _Claim(b.start, b.end, b.label, b.cores, b.memory_mib, b.whole_hosts + len(b.named_hosts) * (not b.cores))
+            (b.start, b.end, 0, 0, len(b.named_hosts))
+            if b.named_hosts
+            else (b.start, b.end, b.cores, b.memory_mib, b.whole_hosts)
             for b in situation.outlook.bookings
         ]
     )
@@ -75,7 +84,7 @@ def booking_lead(situation: Situation) -> float:
     return waves * (boot + settings.interval) + settings.interval
 
 
-def _claims(bookings: Sequence[Booking], situation: Situation) -> list[_Claim]:
+def _claims(bookings: Sequence[Booking], situation: Situation) -> list[tuple[str, _Claim]]:
     """Work that has started is in the strategy's figure already, so demand that came since an opening uses it up."""
     queued = set(situation.snapshot.bookings)  # these leave the queue when they start
     host_cores, host_mib = _host_size(situation)
@@ -92,7 +101,7 @@ def _claims(bookings: Sequence[Booking], situation: Situation) -> list[_Claim]:
             used_cores, used_mib = min(cores, new_cores), min(mib, new_mib)
             cores, mib = cores - used_cores, mib - used_mib
             spent_cores, spent_mib = spent_cores + used_cores, spent_mib + used_mib
-        claims.append(_Claim(booking.start, booking.end, booking.label, cores, mib, hosts))
+        claims.append((booking.label, _Claim(booking.start, booking.end, cores, mib, hosts)))
     return claims[::-1]
 
 
@@ -107,32 +116,7 @@ def _growth_since(moment: float, situation: Situation) -> tuple[float, float]:
     return cores, round(mib)
 
 
-def _peak(claims: Sequence[_Claim]) -> tuple[float, float, float]:
-    """The most cores, memory and hosts that are claimed at once. Claims that follow one another do not add up."""
-    if not claims:
-        return 0.0, 0.0, 0.0
-    sizes: Floats = np.array([(claim.cores, claim.memory_mib, claim.hosts) for claim in claims], np.float64)
-    ends_then_starts = np.argsort([claim.end for claim in claims] + [claim.start for claim in claims], kind="stable")
-    cores, mib, hosts = np.concatenate([-sizes, sizes])[ends_then_starts].cumsum(axis=0).max(axis=0).tolist()
-    return cores, mib, hosts
-
-
 def _host_size(situation: Situation) -> tuple[float, float]:
     """The usable cores and memory of an average host."""
     known = max(1, int(np.count_nonzero(situation.usable_cores)))
     return float(situation.usable_cores.sum()) / known, float(situation.usable_mib.sum()) / known
-
-
-def _reason(need: Reason, claims: Sequence[_Claim], cores: float, mib: float, hosts: int) -> Reason:
-    sizes = (("{cores:n} cores", cores), ("{mib:mib}", mib), ("{hosts:count whole host}", hosts))
-    amounts = " and ".join(words for words, amount in sizes if amount)
-    return Reason(
-        "booked",
-        "{need}, plus " + amounts + " booked from {start:clock} for {labels:names}",
-        need=need,
-        cores=cores,
-        mib=mib,
-        hosts=hosts,
-        start=claims[0].start,
-        labels=list(dict.fromkeys(claim.label for claim in claims)),
-    )

@@ -23,6 +23,14 @@ class Sleep:
 
 
 @dataclass(frozen=True, slots=True)
+class CutPower:
+    """For an empty host that ignored a graceful shutdown, and has opted in."""
+
+    host: int
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
 class Move:
     vm: int
     target: int
@@ -58,7 +66,7 @@ class SwitchWorker:
     reason: Reason
 
 
-Action = Wake | Sleep | Move | Drain | CallOff | SwitchWorker
+Action = Wake | Sleep | CutPower | Move | Drain | CallOff | SwitchWorker
 
 
 @dataclass(frozen=True, slots=True)

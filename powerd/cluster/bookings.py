@@ -17,3 +17,7 @@ class Booking:
     """These very hosts must be up. With one name, `cores` and `memory_mib` are room held on that host."""
     workers: tuple[str, ...] = ()
     """Worker VMs that must be running."""
+    urgent: bool = False
+    """It belongs to an urgent workflow, which later urgent ones wait for and do not pre-empt."""
+    profile: str | None = None
+    """The application profile of the VM that room is held for."""

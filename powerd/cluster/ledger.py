@@ -47,6 +47,11 @@ class Ledger:
         mask: Mask = self._columns[state.name]
         return mask
 
+    def boot_seconds(self, configured: Floats) -> Floats:
+        """Learnt from each host's boots, or as configured until it has had one."""
+        learnt = self.column("slowest_boot")
+        return np.where(learnt > 0, learnt, configured)
+
     def with_hosts(self, changed: Mapping[int, HostRecord]) -> Self:
         if not changed:
             return self

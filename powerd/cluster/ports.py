@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from powerd.cluster.ledger import Ledger
 from powerd.cluster.records import Energy, Event, Request, Reservation, Sample, Supply
@@ -31,6 +31,12 @@ class Platform(Protocol):
     def close_host(self, host: str) -> None:
         """Keep new work off a host that is about to sleep."""
 
+    def after_shutdown(self, host: str) -> None:
+        """The host has been asked to shut down, or is off. Safe to repeat."""
+
+    def before_wake(self, host: str) -> None:
+        """The host is about to be powered on. That goes ahead even if this fails."""
+
     def open_host(self, host: str) -> None:
         """Undo `close_host`, after a wake or when the sleep is called off. Safe to repeat."""
 
@@ -45,6 +51,15 @@ class Platform(Protocol):
 
     def disconnect(self) -> None:
         """Release connections and threads."""
+
+
+@runtime_checkable
+class Remembers(Protocol):
+    """Something with knowledge that should outlive a restart. A platform may be one."""
+
+    def dump(self) -> bytes: ...
+
+    def load(self, checkpoint: bytes, /) -> None: ...
 
 
 class PowerDriver(Protocol):
@@ -87,13 +102,17 @@ class TickRecord:
 class Store(Protocol):
     """The database as the daemon uses it, in one mode. Every call raises StoreError if it fails."""
 
+    @property
+    def term(self) -> int:
+        """Rises each time this process takes the lock. Another controller may have acted in between."""
+
     def leads(self) -> bool:
         """Whether this process holds the controller's lock right now. Never raises; callable from any thread."""
 
     def ledger(self, pool: str, host_names: Sequence[str]) -> Ledger:
         """Host records follow the host's name, whichever pool it was in. An unknown host gets a new record."""
 
-    def history(self, pool: str, since: float) -> list[Sample]:
+    def history(self, pool: str, since: float, until: float) -> list[Sample]:
         """Oldest first."""
 
     def checkpoint(self, pool: str, name: str) -> bytes | None: ...

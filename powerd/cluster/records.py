@@ -26,6 +26,7 @@ class Supply(NamedTuple):
     capacity: float
     hosts_on: float
     unserved: float
+    seconds: float
 
 
 class Energy(NamedTuple):
@@ -89,6 +90,8 @@ class Request:
     facts: Mapping[str, float] = field(default_factory=dict)
     """`cores` and `memory_mib` of held room; `boot_seconds` of a proved cycle."""
     id: int | None = None
+    profile: str | None = None
+    """The application profile of the VM that room is held for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,10 @@ class Situation:
     @cached_property
     def usable_cores(self) -> Floats:
         """What powerd plans to fill."""
-        return self.snapshot.hosts.cores * self.settings.policy.max_cpu
+        policy = self.settings.policy
+        # A batch scheduler hands out whole cores, so it needs no headroom unless the operator asks for some.
+        exact = self.snapshot.arrivals is not None and "max_cpu" not in policy.model_fields_set
+        return self.snapshot.hosts.cores * (1.0 if exact else policy.max_cpu)
 
     @cached_property
     def usable_mib(self) -> Floats:

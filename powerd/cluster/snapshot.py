@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from powerd.cluster.arrivals import Arrival
 from powerd.cluster.bookings import Booking
 from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask, lock_columns
 from powerd.cluster.reasons import Reason
@@ -45,6 +46,10 @@ class Hosts:
     """Its active storage pools and networks, which must be back before a woken host is ready."""
     problems: Mapping[int, str] = field(default_factory=dict)
     """Why a host is unreadable."""
+    resting: frozenset[int] = frozenset()
+    """Hosts that the platform itself holds powered down. That hands them to powerd."""
+    waking: frozenset[int] = frozenset()
+    """Hosts that the platform itself is powering up."""
 
     def __post_init__(self) -> None:
         lock_columns(self)
@@ -84,6 +89,8 @@ class Vms:
     """The other host on which a VM is also active, because it is migrating there."""
     copies: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """Further hosts on which a VM is defined and shut off. Such a host is not empty."""
+    real_host: Ints | None = None
+    """In dry-run, where `host` is a shadow."""
 
     def __post_init__(self) -> None:
         lock_columns(self)
@@ -120,6 +127,8 @@ class Snapshot:
     divisible_mib: float = 0.0
     bookings: tuple[Booking, ...] = ()
     """Work that the platform knows is coming, such as queued jobs."""
+    arrivals: tuple[Arrival, ...] | None = None
+    """Jobs submitted since the last snapshot. None unless the platform is a batch scheduler."""
     measured: bool = True
     """False while CPU figures are placeholders, as on a first read of counters. No sample is recorded then."""
 

@@ -38,6 +38,12 @@ class HostRecord:
     """When it entered this state."""
     switched_at: float = 0.0
     """When it last came up or began to shut down. Minimum on and off times count from here."""
+    asked: bool = False
+    """While it is STOPPING, STUCK or BOOTING: the command is known to have been sent."""
+    self_started: bool = False
+    """While it is BOOTING: someone else powered it on, so its boot was not timed."""
+    handed: bool = False
+    """An operator handed it over before it was known to be off."""
     cores: float = 0.0
     """Its size when last seen, for when the daemon restarts while it sleeps."""
     memory_mib: float = 0.0
@@ -65,6 +71,11 @@ class HostRecord:
     """Until then it must be on."""
     emptied_until: float = 0.0
     """Someone is moving VMs off it by hand. Until then it receives none."""
+
+    @property
+    def slowest_boot(self) -> float:
+        """0 until a boot has been observed."""
+        return max(self.boot_seconds, default=0.0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
-"""Wakes that are due whatever the demand."""
+"""Switching that is due whatever the demand."""
 
 import numpy as np
 
-from powerd.cluster.actions import Wake
+from powerd.cluster.actions import CutPower, Wake
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.states import HostState
@@ -13,7 +13,7 @@ _ROTATION_STEPS = 2016
 
 def due_wakes(situation: Situation) -> list[Wake]:
     ledger, now = situation.ledger, situation.now
-    asleep = ledger.hosts_in(HostState.ASLEEP) & ~situation.paused
+    asleep = ledger.hosts_in(HostState.ASLEEP) & ~situation.paused & ~situation.snapshot.hosts.closed
     wakes = _retries(situation)
     for wanted, why in must_be_on(situation):
         for host in (asleep & wanted).nonzero()[0].tolist():
@@ -30,6 +30,14 @@ def due_wakes(situation: Situation) -> list[Wake]:
         template = "it has slept for {slept:span}, so this checks that it still wakes"
         return [Wake(host, Reason("rotation", template, slept=now - since[host]))]
     return []
+
+
+def due_cuts(situation: Situation) -> list[CutPower]:
+    stuck = situation.ledger.hosts_in(HostState.STUCK).nonzero()[0].tolist()
+    reason = Reason("force-off", "it ignored a graceful shutdown, and force_off is set")
+    return [
+        CutPower(host, reason) for host in stuck if (power := situation.settings.hosts[host].power) and power.force_off
+    ]
 
 
 def _retries(situation: Situation) -> list[Wake]:

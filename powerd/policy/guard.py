@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from powerd.cluster.actions import Action, CallOff, Drain, Move, Sleep, SwitchWorker, Wake
+from powerd.cluster.actions import Action, CallOff, CutPower, Drain, Move, Sleep, SwitchWorker, Wake
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.states import HostState
@@ -55,7 +55,7 @@ def _unless(holds: object, code: str, words: str) -> Reason | None:
     return None if holds else Reason(code, words)
 
 
-def pool_not_frozen(tally: Tally, _: Sleep | Drain) -> Reason | None:
+def pool_not_frozen(tally: Tally, _: Sleep | Drain | CutPower) -> Reason | None:
     return tally.freeze
 
 
@@ -65,7 +65,7 @@ def host_may_sleep(tally: Tally, action: Sleep | Drain) -> Reason | None:
     return None if tally.may_sleep[action.host] else rules.sleep_obstacle(tally.situation, action.host)
 
 
-def host_is_empty(tally: Tally, action: Sleep) -> Reason | None:
+def host_is_empty(tally: Tally, action: Sleep | CutPower) -> Reason | None:
     return _unless(not tally.situation.snapshot.occupants[action.host], "not-empty", "it is not empty")
 
 
@@ -76,6 +76,16 @@ def floor_holds(tally: Tally, action: Sleep | Drain) -> Reason | None:
         destination = destination.copy()
         destination[list(action.route)] = list(action.route.values())
     return floor_breach(tally.situation, staying, destination)
+
+
+def cut_is_allowed(tally: Tally, action: CutPower) -> Reason | None:
+    situation, host = tally.situation, action.host
+    record, power = situation.ledger.hosts[host], situation.settings.hosts[host].power
+    ignored = record.state is HostState.STUCK and record.asked and host not in tally.switched
+    known = situation.snapshot.hosts.readable[host] and not situation.paused[host]
+    wanted = any(hosts[host] for hosts, _ in rules.must_be_on(situation))
+    allowed = power and power.force_off and ignored and known and not wanted
+    return _unless(allowed, "no-cut", "its power may not be cut")
 
 
 def shutdown_slot(tally: Tally, _: Sleep) -> Reason | None:
@@ -92,12 +102,12 @@ def every_vm_can_go(tally: Tally, action: Drain) -> Reason | None:
     if sorted(action.route) != residents or snapshot.occupants[action.host] != len(residents):
         return Reason("partial-drain", "not everything on it has somewhere to go")
     trial = tally.trial()
-    for vm, target in action.route.items():
-        move = Move(vm, target, action.reason)
-        if objection := vm_may_move(trial, move) or target_takes_vm(trial, move) or memory_fits(trial, move):
-            return objection
-        trial.reroute(vm, target)
-    return None
+    moves = [Move(vm, target, action.reason) for vm, target in action.route.items()]
+    # The whole route comes first, since VMs that belong together move together.
+    for move in moves:
+        trial.reroute(move.vm, move.target)
+    checks = (vm_may_move, target_takes_vm, memory_fits)
+    return next(filter(None, (check(trial, move) for move in moves for check in checks)), None)
 
 
 def vm_may_move(tally: Tally, action: Move) -> Reason | None:
@@ -133,7 +143,8 @@ def migration_slot(tally: Tally, action: Move) -> Reason | None:
 def host_is_ours(tally: Tally, action: Wake) -> Reason | None:
     state = tally.situation.ledger.hosts[action.host].state
     ours = state in (HostState.ASLEEP, HostState.QUARANTINED) and action.host not in tally.switched
-    return _unless(ours and not tally.situation.paused[action.host], "not-ours", "it is not powerd's to wake")
+    left_alone = tally.situation.paused[action.host] or tally.situation.snapshot.hosts.closed[action.host]
+    return _unless(ours and not left_alone, "not-ours", "it is not powerd's to wake")
 
 
 def host_has_rested(tally: Tally, action: Wake) -> Reason | None:
@@ -171,6 +182,7 @@ def worker_may_switch(tally: Tally, action: SwitchWorker) -> Reason | None:
 
 CHECKS: dict[type, tuple[Callable[[Tally, Any], Reason | None], ...]] = {
     Sleep: (pool_not_frozen, host_may_sleep, host_is_empty, shutdown_slot, floor_holds),
+    CutPower: (pool_not_frozen, cut_is_allowed, host_is_empty),
     Drain: (pool_not_frozen, host_may_sleep, drain_slot, every_vm_can_go, floor_holds),
     Move: (migration_slot, vm_may_move, target_takes_vm, memory_fits, memory_is_free_now),
     Wake: (host_is_ours, host_has_rested, boot_slot),

@@ -11,6 +11,7 @@ from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.snapshot import VmState
 from powerd.cluster.states import HostState
+from powerd.policy.bookings import booking_lead
 
 WARM_UP_SAMPLES = 10
 _STALE_STEPS = 3
@@ -83,6 +84,7 @@ def _obstacles(situation: Situation) -> Iterator[Obstacle]:
     yield hosts.runs_powerd, lambda _: Reason("runs-powerd", "powerd itself runs on it")
     yield hosts.closed, lambda _: Reason("closed", "an administrator closed it to new work")
     yield situation.paused, lambda host: _paused(ledger.hosts[host].paused_until - now)
+    yield ledger.column("emptied_until") > now, lambda _: Reason("emptied", "someone is moving VMs off it by hand")
     yield ledger.column("wakeable") == 0, lambda host: _unwakeable(situation, host)
     yield (
         ledger.column("retry_at") > now,
@@ -132,7 +134,7 @@ def _unwakeable(situation: Situation, host: int) -> Reason:
 def booked_hosts(situation: Situation, sleeping: bool = False) -> Mask:
     """Hosts that a booking names too soon for a later wake or, if `sleeping`, for a whole sleep."""
     fleet, settings = situation.fleet, situation.settings
-    lead = situation.boot_seconds + 2 * settings.interval
+    lead = np.full(len(fleet.names), booking_lead(situation))
     if sleeping:
         lead = lead + fleet.shutdown_seconds + settings.min_off
     booked = np.zeros(len(fleet.names), np.bool_)
@@ -146,7 +148,7 @@ def booked_hosts(situation: Situation, sleeping: bool = False) -> Mask:
 def may_wake(situation: Situation, urgent: bool) -> Mask:
     """Hosts that powerd put to sleep and can count on. One whose power driver is failing is a last resort."""
     ledger = situation.ledger
-    asleep = ledger.hosts_in(HostState.ASLEEP) & ~situation.paused
+    asleep = ledger.hosts_in(HostState.ASLEEP) & ~situation.paused & ~situation.snapshot.hosts.closed
     if not urgent:
         asleep &= ledger.column("switched_at") <= situation.now - situation.settings.min_off
     answering = asleep & (ledger.column("wakeable") > 0)

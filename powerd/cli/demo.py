@@ -1,0 +1,80 @@
+"""`powerd demo`."""
+
+import tempfile
+import time
+from contextlib import closing, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from powerd.cli.context import AsJson, Overrides
+from powerd.cli.output import print_json, progress
+from powerd.cli.replays import print_savings
+
+if TYPE_CHECKING:
+    from powerd.settings.root import Settings
+
+app = typer.Typer(add_completion=False)
+
+_DAYS = 7
+_LINES_SHOWN = 8
+
+
+@app.command()
+def demo(
+    context: typer.Context,
+    serve: Annotated[bool, typer.Option("--serve", help="Then show the dashboard, until interrupted.")] = False,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The dashboard's port; 0 takes a free one.")
+    ] = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Run the real controller and database on a simulated cluster, for a generated week. Needs no set-up."""
+    from powerd.settings.loading import load_settings
+    from powerd.settings.web import HttpSettings
+    from powerd.simulation import office_week
+
+    # Never the configuration file: the demo must not touch a real database.
+    settings = load_settings(None, [*context.obj.overrides, *(overrides or ())])
+    http = (settings.http or HttpSettings()).model_copy(update={} if port is None else {"port": port})
+    with tempfile.TemporaryDirectory(prefix="powerd-demo-") as folder:
+        own = {"hosts": office_week.hosts(), "database": f"sqlite:///{Path(folder, 'demo.db')}", "http": http}
+        settings = settings.model_copy(update=own | {"mode": "dry-run", "interval": office_week.STEP})
+        _play(settings, as_json)
+        if serve:
+            _serve(settings)
+
+
+def _play(settings: "Settings", as_json: bool) -> None:
+    from powerd.simulation import office_week
+    from powerd.simulation.replay import replay
+    from powerd.store.client import Client
+    from powerd.store.database import open_for_daemon
+
+    trace = office_week.demand(time.time(), _DAYS)
+    store = open_for_daemon(settings.database, settings.mode, durable=False)
+    with closing(store), progress("simulating a week", len(trace.times)) as show:
+        played = replay(trace, settings, show, store)
+    if as_json:
+        print_json({"powerd": played.score()} | {name: played.curves[name].score() for name in ("always-on", "ideal")})
+        return
+    events = Client.for_settings(settings).events(0, time.time(), kinds=("power_on", "power_off"), limit=_LINES_SHOWN)
+    print("From the end of the log:\n")
+    for event in sorted(events, key=lambda event: event.time):
+        print(f"  {datetime.fromtimestamp(event.time, settings.zone):%a %H:%M}  {event.text}")
+    print()
+    print_savings(played, len(settings.hosts))
+
+
+def _serve(settings: "Settings") -> None:
+    import signal
+
+    from powerd.web.server import serving
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with serving(settings) as url, suppress(KeyboardInterrupt):
+        print(f"\nThe dashboard is at {url} until you press Ctrl-C.", flush=True)
+        signal.pause()

@@ -1,0 +1,57 @@
+"""Fills in what a platform cannot know about the hosts that it cannot read."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from powerd.cluster.columns import Floats
+from powerd.cluster.ledger import Ledger
+from powerd.cluster.snapshot import Snapshot, VmState
+from powerd.cluster.states import HostState
+
+Loads = Mapping[str, tuple[float, float]]
+"""CPU and memory in use, by host."""
+
+
+def complete(snapshot: Snapshot, ledger: Ledger, unseen: Loads) -> Snapshot:
+    """`unseen` holds the last known load of hosts that have not answered since the daemon started."""
+    if snapshot.hosts.readable.all():
+        return snapshot
+    return _without_dead_load(_with_stored_load(_with_stored_sizes(snapshot, ledger), unseen), ledger)
+
+
+def _with_stored_sizes(snapshot: Snapshot, ledger: Ledger) -> Snapshot:
+    hosts = snapshot.hosts
+    if hosts.cores.all() and hosts.memory_mib.all():
+        return snapshot
+
+    def stored(name: str) -> Floats:
+        return np.where(hosts.readable | (getattr(hosts, name) > 0), getattr(hosts, name), ledger.column(name))
+
+    sized = replace(hosts, cores=stored("cores"), memory_mib=stored("memory_mib"), huge_mib=stored("huge_mib"))
+    return replace(snapshot, hosts=sized)
+
+
+def _with_stored_load(snapshot: Snapshot, unseen: Loads) -> Snapshot:
+    if not unseen:
+        return snapshot
+    hosts = snapshot.hosts
+    cpu, mib = np.array([unseen.get(name, (0.0, 0.0)) for name in hosts.names]).T
+    return replace(snapshot, hosts=replace(hosts, fixed_cpu=hosts.fixed_cpu + cpu, fixed_mib=hosts.fixed_mib + mib))
+
+
+def _without_dead_load(snapshot: Snapshot, ledger: Ledger) -> Snapshot:
+    """A host that is known to be off runs nothing, whatever it ran when it last answered."""
+    hosts, vms = snapshot.hosts, snapshot.vms
+    if not len(vms) and not hosts.fixed_cpu.any():
+        return snapshot
+    off = (ledger.hosts_in(HostState.OFF) | ledger.hosts_in(HostState.ASLEEP)) & ~hosts.readable
+    dead = off[vms.host] & vms.active
+    if not dead.any() and not (hosts.fixed_cpu + hosts.fixed_mib)[off].any():
+        return snapshot
+    return replace(
+        snapshot,
+        hosts=replace(hosts, fixed_cpu=hosts.fixed_cpu * ~off, fixed_mib=hosts.fixed_mib * ~off),
+        vms=replace(vms, state=np.where(dead, VmState.SHUT_OFF.value, vms.state), cpu=vms.cpu * ~dead),
+    )

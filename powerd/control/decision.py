@@ -1,0 +1,69 @@
+"""What one tick came to for one pool. It is put into words only if someone reads it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from powerd.cluster.actions import Move, SwitchWorker
+from powerd.cluster.reasons import Reason
+from powerd.cluster.records import Event
+from powerd.cluster.situation import Situation
+from powerd.control.notes import Note
+from powerd.control.pool import Pool
+from powerd.control.publishing import under_way
+from powerd.policy.guard import Ruling
+from powerd.policy.rules import freeze
+
+
+@dataclass
+class Decision:
+    pool: Pool
+    situation: Situation
+    summary: Reason
+    ruling: Ruling
+    seen: list[Note]
+    """What had happened."""
+    done: list[Note] = field(default_factory=list)
+    """What this tick started."""
+
+    @property
+    def notes(self) -> list[Note]:
+        return self.seen + self.done
+
+    @property
+    def after(self) -> Situation:
+        """The situation with this tick's intent."""
+        ledger = self.pool.books.ledger
+        return self.situation if ledger is self.situation.ledger else replace(self.situation, ledger=ledger)
+
+    @cached_property
+    def events(self) -> list[Event]:
+        settings = self.situation.settings
+        dry_run, zone = settings.mode == "dry-run", settings.zone
+        return [note.event(self.situation.now, self.pool.name, dry_run, zone) for note in self.notes]
+
+    @cached_property
+    def sentence(self) -> str:
+        """What it did, or why it did nothing."""
+        situation = self.situation
+        if self.done:
+            first = self.events[len(self.seen)].text
+            return first if len(self.done) == 1 else f"{first} (and {len(self.done) - 1} more)"
+        parts = [Reason("no-change", "no change: {why}", why=self.summary), freeze(situation), self._refusal()]
+        if busy := under_way(situation):
+            parts.append(Reason("under-way", "{what:names}", what=busy))
+        if self.pool.recorder and (kwh := self.pool.recorder.meter.saved_wh / 1000) >= 0.05:
+            verb = "would have saved" if situation.settings.mode == "dry-run" else "saved"
+            parts.append(Reason("saved", "{verb} {kwh:,.1f} kWh so far", verb=verb, kwh=kwh))
+        return "; ".join(part.words(situation.settings.zone) for part in parts if part)
+
+    def _refusal(self) -> Reason | None:
+        if not self.ruling.refused or freeze(self.situation):
+            return None
+        action, why = self.ruling.refused[0]
+        snapshot = self.situation.snapshot
+        name = (
+            snapshot.vms.names[action.vm]
+            if isinstance(action, Move | SwitchWorker)
+            else snapshot.hosts.names[action.host]
+        )
+        return Reason("refused", "{name} has to wait: {why}", name=name, why=why)

@@ -1,0 +1,204 @@
+"""The host life cycle, as pure functions from a record and what was seen to the next record.
+
+ON -> DRAINING -> STOPPING -> ASLEEP -> BOOTING -> ON
+                  STOPPING -> STUCK     BOOTING -> QUARANTINED       when they time out
+ON -> UNKNOWN -> OFF                                                 when it was not powerd
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from powerd.cluster.reasons import Reason
+from powerd.cluster.records import EventKind
+from powerd.cluster.states import HostRecord, HostState, Power
+from powerd.control import waits
+from powerd.control.notes import Note
+from powerd.settings.root import Settings
+
+_BOOTS_REMEMBERED = 5
+_AWAKE = (HostState.ON, HostState.DRAINING, HostState.BOOTING)
+
+Step = tuple[HostRecord, Note | None]
+
+
+class Sight(NamedTuple):
+    """What is known about one host in this tick."""
+
+    settings: Settings
+    row: int
+    now: float
+    watching_since: float
+    """Time-outs count only while this controller was there to see."""
+    readable: bool = False
+    problem: str = ""
+    power: Power | None = None
+    """Its power driver's answer, if there has been one since it entered its state."""
+    missing: frozenset[str] = frozenset()
+    """Storage pools and networks that are not back."""
+    resting: bool = False
+    waking: bool = False
+    busy: bool = False
+    """A command for it, or a migration in its pool, is under way."""
+
+    def note(self, kind: EventKind, code: str, template: str, **facts: Any) -> Note:
+        name = self.settings.hosts[self.row].name
+        return Note(kind, Reason(code, template, host=name, **facts), name)
+
+
+def enter(record: HostRecord, state: HostState, now: float, **changes: Any) -> HostRecord:
+    return replace(record, **{"state": state, "since": now, "asked": False, "self_started": False} | changes)
+
+
+def advance(record: HostRecord, sight: Sight) -> Step:
+    if sight.waking and record.state not in _AWAKE and not sight.busy:
+        return _started_by_another(record, sight), sight.note("power_on", "work-arrived", "work was started on it")
+    match record.state:
+        case HostState.ON | HostState.DRAINING:
+            return _running(record, sight)
+        case HostState.UNKNOWN | HostState.OFF:
+            return _not_ours(record, sight)
+        case HostState.STOPPING | HostState.STUCK:
+            return _stopping(record, sight)
+        case HostState.ASLEEP:
+            return _asleep(record, sight)
+        case HostState.BOOTING:
+            return _booting(record, sight)
+        case HostState.QUARANTINED:
+            return record, None
+
+
+def _elapsed(record: HostRecord, sight: Sight) -> float:
+    return sight.now - max(record.since, sight.watching_since)
+
+
+def _running(record: HostRecord, sight: Sight) -> Step:
+    if not sight.readable:
+        template = "{host} does not answer, so it gives no capacity and is left alone: {problem}"
+        note = sight.note("noticed", "unreadable", template, problem=sight.problem)
+        return enter(record, HostState.UNKNOWN, sight.now), note
+    stalled = not sight.busy and _elapsed(record, sight) > waits.drain_patience(sight.settings)
+    if record.state is HostState.DRAINING and stalled:
+        return set_back(record, sight, "its drain made no progress")
+    return record, None
+
+
+def _not_ours(record: HostRecord, sight: Sight) -> Step:
+    if sight.readable:
+        note = sight.note("noticed", "answers", "{host} answers again") if record.since else None
+        return enter(record, HostState.ON, sight.now, switched_at=sight.now, handed=False, failures=0), note
+    is_off = record.state is HostState.OFF or sight.power is Power.OFF
+    if sight.resting or (record.handed and (is_off or sight.power is Power.UNKNOWN)):
+        note = sight.note("noticed", "handed", "{host} is off, and powerd will wake it when it is needed")
+        return enter(record, HostState.ASLEEP, sight.now, handed=False), note
+    if record.state is HostState.UNKNOWN and is_off:
+        template = "someone else switched {host} off, so it stays off; `powerd resume {host}` hands it over"
+        return enter(record, HostState.OFF, sight.now), sight.note("noticed", "switched-off", template)
+    if record.state is HostState.OFF and sight.power is Power.ON:
+        note = sight.note("noticed", "switched-on", "someone else switched {host} on")
+        return enter(record, HostState.UNKNOWN, sight.now), note
+    if not record.since:
+        note = sight.note("noticed", "unreadable", "{host} does not answer: {problem}", problem=sight.problem)
+        return enter(record, HostState.UNKNOWN, sight.now), note
+    return record, None
+
+
+def _stopping(record: HostRecord, sight: Sight) -> Step:
+    if sight.busy:
+        return record, None
+    settings, elapsed = sight.settings, _elapsed(record, sight)
+    # Without a BMC, silence for long enough is the only sign there is.
+    presumed = sight.power is Power.UNKNOWN and elapsed >= 2 * settings.hosts[sight.row].shutdown_seconds
+    if not sight.readable and (sight.power is Power.OFF or presumed):
+        note = sight.note("asleep", "asleep", "it was off within {took:span}", took=sight.now - record.switched_at)
+        return enter(record, HostState.ASLEEP, sight.now, setbacks=0, retry_at=0.0, problem=""), note
+    timeout = waits.shutdown_timeout(settings, sight.row)
+    if record.state is HostState.STOPPING and elapsed > timeout:
+        problem = "it ignored a shutdown" if sight.readable else "it no longer answers, but is not known to be off"
+        setbacks = record.setbacks + 1
+        retry_at = sight.now + max(timeout, waits.back_off(settings, setbacks))
+        stuck = enter(record, HostState.STUCK, sight.now, setbacks=setbacks, retry_at=retry_at, problem=problem)
+        template = "{host} did not power off in {timeout:span}: {problem}"
+        note = sight.note("failure", "shutdown-failed", template, timeout=timeout, problem=problem)
+        return replace(stuck, asked=record.asked), note
+    return record, None
+
+
+def _started_by_another(record: HostRecord, sight: Sight) -> HostRecord:
+    return enter(record, HostState.BOOTING, sight.now, asked=True, self_started=True)
+
+
+def _asleep(record: HostRecord, sight: Sight) -> Step:
+    if not sight.readable:
+        return record, None
+    until = max(record.held_until, sight.now + waits.SWITCHED_ON_BY_HAND_STEPS * sight.settings.forecast.step)
+    template = "someone else switched {host} on, so it stays on until at least {until:clock}"
+    note = sight.note("noticed", "switched-on", template, until=until)
+    return replace(_started_by_another(record, sight), held_until=until), note
+
+
+def _booting(record: HostRecord, sight: Sight) -> Step:
+    timeout = waits.boot_timeout(sight.settings, sight.row, record.slowest_boot)
+    if sight.waking or sight.busy or _elapsed(record, sight) <= timeout:
+        return record, None
+    if sight.readable:
+        cause = f"{', '.join(sorted(sight.missing))} did not come back" if sight.missing else record.problem
+    else:
+        cause = "it is still off" if sight.power is Power.OFF else f"it does not answer ({sight.problem})"
+    return wake_failed(record, sight, f"after {timeout:.0f} s, {cause or 'it is not ready'}")
+
+
+def awaits_check(record: HostRecord, sight: Sight) -> bool:
+    """Whether only the readiness check stands between a host and service."""
+    if record.state is HostState.STUCK:
+        return sight.readable and record.retry_at <= sight.now
+    return record.state in (HostState.BOOTING, HostState.QUARANTINED) and sight.readable and not sight.missing
+
+
+def passed_check(record: HostRecord, sight: Sight, answered_at: float) -> Step:
+    if record.state is HostState.STUCK:
+        retry_at = sight.now + waits.back_off(sight.settings, record.setbacks)
+        note = sight.note("noticed", "back-in-service", "{host} never shut down, and is back in service")
+        return enter(record, HostState.ON, sight.now, switched_at=sight.now, retry_at=retry_at), note
+    took, boots = answered_at - record.since, record.boot_seconds
+    watched = record.since >= sight.watching_since and not record.self_started and not record.failures
+    if record.state is HostState.BOOTING and watched:
+        boots = (*boots, took)[-_BOOTS_REMEMBERED:]
+    ready = enter(record, HostState.ON, sight.now, switched_at=sight.now, boots=record.boots + 1, boot_seconds=boots)
+    note = sight.note("ready", "ready", "it took {took:span}" if watched else "it answers", took=took)
+    return replace(ready, failures=0, retry_at=0.0, problem=""), note
+
+
+def wake_failed(record: HostRecord, sight: Sight, problem: str) -> Step:
+    failures = record.failures + 1
+    retry_at = sight.now + waits.back_off(sight.settings, failures)
+    template = "{host} failed to wake, and is in quarantine until {until:clock}: {problem}"
+    note = sight.note("failure", "wake-failed", template, until=retry_at, problem=problem)
+    return enter(record, HostState.QUARANTINED, sight.now, failures=failures, retry_at=retry_at, problem=problem), note
+
+
+def set_back(record: HostRecord, sight: Sight, problem: str) -> Step:
+    """A host on its way to sleep stays on, and is not tried again for a while."""
+    setbacks = record.setbacks + 1
+    retry_at = sight.now + waits.back_off(sight.settings, setbacks)
+    note = sight.note("call_off", "set-back", "{problem}", problem=problem)
+    return enter(record, HostState.ON, sight.now, setbacks=setbacks, retry_at=retry_at, problem=problem), note
+
+
+def polled(record: HostRecord, sight: Sight, answer: Power | Exception) -> Step:
+    """Whether the host could be woken, after its power driver answered or failed to."""
+    if isinstance(answer, Exception):
+        problem = f"its power driver fails ({answer})"
+    elif answer is Power.UNKNOWN and not record.proved and record.state is HostState.ON:
+        problem = "it has no BMC to ask, and `powerd doctor --cycle` has not yet proved that it wakes"
+    elif answer is Power.ON and record.state is HostState.ASLEEP:
+        problem = "its BMC says that it is on, but it does not answer"
+    elif record.wakeable:
+        return record, None
+    else:
+        kept = record.problem if record.failures or record.setbacks else ""
+        return replace(record, wakeable=True, problem=kept), None
+    if not record.wakeable and record.problem:
+        return record, None
+    kind: EventKind = "failure" if isinstance(answer, Exception) else "noticed"
+    note = sight.note(kind, "unwakeable", "{host} cannot be relied on to wake: {problem}", problem=problem)
+    return replace(record, wakeable=False, problem=problem), note

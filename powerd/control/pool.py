@@ -1,0 +1,187 @@
+"""One pool's part of a tick: observe, record, forecast, plan, guard."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from powerd.cluster.actions import Plan
+from powerd.cluster.bookings import Booking
+from powerd.cluster.columns import Floats
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.ledger import Ledger
+from powerd.cluster.ports import Platform, PowerDriver, Remembers, Store
+from powerd.cluster.reasons import Reason
+from powerd.cluster.records import Request, Reservation, Sample
+from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import HostRecord, HostState
+from powerd.control.blind_spots import complete
+from powerd.control.books import Books
+from powerd.control.errands import CHANGES, Errand, Errands, Outcome
+from powerd.control.hands import Hands
+from powerd.control.hooks import Hooks
+from powerd.control.host_watch import HOST_ERRANDS, HostWatch
+from powerd.control.learner import Learner
+from powerd.control.move_watch import MoveWatch
+from powerd.control.notes import Note
+from powerd.control.recorder import Recorder
+from powerd.control.requests import apply_request
+from powerd.control.sampler import Sampler
+from powerd.jobs.reservations import bookings_between
+from powerd.policy.planner import plan
+from powerd.policy.plugins import load_plugins
+from powerd.settings.root import Settings
+
+_BOOKINGS_AHEAD = 86400
+_FOLLOW_UPS = {"moved": "after_move", "asleep": "after_sleep", "ready": "after_wake", "failure": "on_failure"}
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What one pool is connected to."""
+
+    platform: Platform
+    drivers: Mapping[str, PowerDriver]
+    memories: Mapping[str, Remembers] = field(default_factory=dict)
+    """Adapters with knowledge to checkpoint, by a name that is unique in the pool."""
+    runs_hooks: bool = False
+    planner: Callable[[Situation], Plan] | None = None
+    """In place of the planner and plug-ins that the settings name."""
+    step_origin: float = 0.0
+
+
+class Pool:
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        wiring: Wiring,
+        store: Store | None,
+        errands: Errands,
+        in_charge: Callable[[], bool],
+        now: float,
+    ) -> None:
+        self.name, self.settings, self.platform, self.errands = name, settings, wiring.platform, errands
+        self.fleet = fleet = Fleet(settings.hosts)
+        self.planner = wiring.planner or partial(plan, plugins=load_plugins(settings))
+        self._runs_hooks = wiring.runs_hooks
+        self.hands = Hands(
+            wiring.platform, wiring.drivers, Hooks(settings) if wiring.runs_hooks else _no_hooks, in_charge
+        )
+        self.books = Books(store.ledger(name, fleet.names) if store else Ledger((HostRecord(),) * len(fleet.names)))
+        self.hosts = HostWatch(settings, self.books, errands, self.hands, now)
+        self._moves = MoveWatch(settings, fleet, self.books, errands, self.hands)
+        self._boots: tuple[Ledger | None, Floats, float] = None, fleet.boot_seconds, 0.0
+        self.learner = Learner(settings, errands, self._boot_seconds()[1])
+        self._new_sampler = partial(Sampler, settings.forecast.step, settings.interval, wiring.step_origin)
+        self._sampler = self._new_sampler()
+        self.reservations: Sequence[Reservation] = ()
+        self.recorder = None
+        if store:
+            self.recorder = Recorder(name, fleet, store, {**self.learner.memories, **wiring.memories})
+            self.learner.read_history(store, name, now)
+
+    def collect(self, now: float, after_observing: bool = False) -> bool:
+        """Books what workers have finished. A change that ended after the snapshot was taken waits for the next."""
+        outcomes = self.errands.collect(leave=CHANGES if after_observing else ())
+        for outcome in outcomes:
+            self._book(outcome, now)
+        return bool(outcomes)
+
+    def _book(self, outcome: Outcome, now: float) -> None:
+        if outcome.errand in HOST_ERRANDS:
+            self.hosts.book(outcome, now)
+        elif outcome.errand in (Errand.MOVE, Errand.RECOVER):
+            self._moves.book(outcome, now, self.hosts.watching_since)
+        elif outcome.errand in (Errand.REFIT, Errand.COUNTERS):
+            self.learner.book(outcome)
+        elif isinstance(outcome.result, Exception):
+            self.books.notes.append(Note("noticed", Reason("errand-failed", "{error}", error=str(outcome.result))))
+
+    def take_in(self, snapshot: Snapshot, requests: Sequence[Request]) -> Situation:
+        """Brings the ledger, the history and the forecast up to date."""
+        now, noted = snapshot.time, len(self.books.notes)
+        self.hosts.look(snapshot.hosts, now)
+        for request in requests:
+            apply_request(request, self.books, self.settings, self.fleet, now)
+        self._moves.look(snapshot.vms, now)
+        if self.collect(now, after_observing=True):
+            self.hosts.look(snapshot.hosts, now)
+        if self.recorder:
+            self.recorder.see(snapshot)
+        snapshot = complete(snapshot, self.books.ledger, self.recorder.unseen if self.recorder else {})
+        sampled = self._sample(snapshot)
+        self.learner.see(snapshot)
+        self.collect(now, after_observing=True)
+        if self.books.ledger.started_workers:
+            self._moves.follow_workers(snapshot.vms, self._bookings(snapshot), now)
+        return self.situation(snapshot, fresh=sampled or any(note.kind == "ready" for note in self.books.notes[noted:]))
+
+    def _sample(self, snapshot: Snapshot) -> bool:
+        ledger, now = self.books.ledger, snapshot.time
+        blind = ledger.hosts_in(HostState.UNKNOWN).any() and not snapshot.hosts.readable.any()
+        if blind or not snapshot.measured or not (seconds := self._sampler.covered(now)):
+            return False
+        figures = list(snapshot.demand)
+        if self.recorder:
+            figures += self.recorder.meter.add(snapshot, ledger, self.hosts.watts, seconds)
+        ended, expected = self._sampler.add(now, figures, snapshot.vms.cpu), self.learner.latest
+        for time, means, vm_cpu in ended:
+            sample = Sample(time, *means[:3])
+            if self.recorder:
+                self.recorder.add_step(sample, means[3:], expected, self.settings.forecast.step)
+            self.learner.add(sample, snapshot, vm_cpu)
+        return bool(ended)
+
+    def situation(self, snapshot: Snapshot, fresh: bool = True) -> Situation:
+        boot_seconds, slowest = self._boot_seconds()
+        outlook = self.learner.outlook(snapshot, slowest, self._bookings(snapshot))
+        migrates = self.settings.policy.migrate and self.platform.migrates
+        return Situation(snapshot, outlook, self.books.ledger, self.settings, self.fleet, boot_seconds, migrates, fresh)
+
+    def _boot_seconds(self) -> tuple[Floats, float]:
+        ledger = self.books.ledger
+        if self._boots[0] is not ledger:
+            seconds = ledger.boot_seconds(self.fleet.boot_seconds)
+            self._boots = ledger, seconds, float(seconds.max())
+        return self._boots[1:]
+
+    def _bookings(self, snapshot: Snapshot) -> tuple[Booking, ...]:
+        holds, now = self.books.ledger.holds, snapshot.time
+        if not self.reservations and not holds:
+            return snapshot.bookings
+        reserved = bookings_between(self.reservations, now, now + _BOOKINGS_AHEAD, self.settings.zone)
+        return (*reserved, *(hold for hold in holds if hold.end > now), *snapshot.bookings)
+
+    def follow_up(self, notes: Sequence[Note], now: float) -> None:
+        """Tells the platform and the operator's hooks what has happened."""
+        for note in notes:
+            if note.kind == "asleep" and note.host:
+                self.errands.start(Errand.FOLLOW_UP, object(), now, partial(self.platform.after_shutdown, note.host))
+            if self._runs_hooks and (moment := _FOLLOW_UPS.get(note.kind)) and getattr(self.settings.hooks, moment):
+                facts = {"host": note.host, "vm": note.vm, "target": note.target, "pool": self.name}
+                given = {key: value for key, value in facts.items() if value}
+                given["reason"] = note.why.words(self.settings.zone)
+                self.errands.start(Errand.FOLLOW_UP, object(), now, partial(self.hands.run_hooks, moment, given))
+
+    def shift_clock(self, jump: float, now: float) -> None:
+        """Waits keep their length when the clock is set, or when this machine was suspended."""
+        ledger = self.books.ledger
+        times = ("since", "switched_at", "retry_at", "paused_until", "held_until", "emptied_until")
+        self.books.ledger = replace(
+            ledger,
+            hosts=tuple(
+                replace(host, **{name: at + jump for name in times if (at := getattr(host, name))})
+                for host in ledger.hosts
+            ),
+            cooldowns={vm_id: replace(wait, until=wait.until + jump) for vm_id, wait in ledger.cooldowns.items()},
+            paused_until=ledger.paused_until and ledger.paused_until + jump,
+            holds=tuple(replace(hold, start=hold.start + jump, end=hold.end + jump) for hold in ledger.holds),
+            started_workers={vm_id: at + jump for vm_id, at in ledger.started_workers.items()},
+        )
+        self.hosts.restart_clock(now)
+        self._sampler = self._new_sampler()
+
+
+def _no_hooks(moment: str, facts: Mapping[str, str]) -> None:
+    """Hooks may change things, so dry-runs and simulations run none."""

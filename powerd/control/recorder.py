@@ -1,0 +1,130 @@
+"""Gathers what a pool has to store, and keeps it until the database has taken it."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from powerd.cluster.actions import Plan
+from powerd.cluster.demand import DemandOutlook
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.ledger import Ledger
+from powerd.cluster.ports import Remembers, Store, TickRecord
+from powerd.cluster.reasons import Reason
+from powerd.cluster.records import Event, Sample, Supply
+from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import Snapshot, Vms
+from powerd.control.blind_spots import Loads
+from powerd.control.meter import Meter
+from powerd.control.notes import Note
+from powerd.control.publishing import inventory, pool_status
+
+log = logging.getLogger("powerd")
+
+_MOST_UNSAVED_ROWS = 50_000
+_SAMPLES_BETWEEN_CHECKPOINTS = 12
+_LEARNT = ("vms", "arrivals")
+
+
+class Recorder:
+    def __init__(self, pool: str, fleet: Fleet, store: Store, memories: Mapping[str, Remembers]) -> None:
+        self._pool, self._fleet, self._memories = pool, fleet, {**memories, "figures": self}
+        self.meter = Meter(fleet)
+        self.unseen: Loads = {}
+        """The stored load of hosts that have not answered since the start."""
+        self._loads: Loads = {}
+        self._verdicts: Mapping[int, Reason] = {}
+        self._verdict_codes: dict[str, str] = {}
+        self._record = TickRecord(0.0, fleet.names)
+        self._saved_ledger: Ledger | None = None
+        self._saved_checkpoints: dict[str, bytes] = {}
+        self._listed: Vms | None = None
+        self._samples = 0
+        for name, memory in self._memories.items():
+            if checkpoint := store.checkpoint(pool, name):
+                self._restore(name, memory, checkpoint)
+
+    def _restore(self, name: str, memory: Remembers, checkpoint: bytes) -> None:
+        try:
+            memory.load(checkpoint)
+        except Exception as error:  # all of it can be learnt again, which is better than not starting
+            log.warning("the checkpoint %r of pool %s is unreadable, so it starts afresh: %s", name, self._pool, error)
+
+    def dump(self) -> bytes:
+        figures = {"saved_wh": self.meter.saved_wh, "loads": self._loads, "verdicts": self._verdict_codes}
+        return json.dumps(figures).encode()
+
+    def load(self, checkpoint: bytes) -> None:
+        figures = json.loads(checkpoint)
+        self.meter.saved_wh, self._verdict_codes = figures["saved_wh"], figures["verdicts"]
+        self._loads = self.unseen = {name: (cpu, mib) for name, (cpu, mib) in figures["loads"].items()}
+
+    def see(self, snapshot: Snapshot) -> None:
+        if self.unseen:
+            rows, readable = self._fleet.row_of, snapshot.hosts.readable
+            self.unseen = {
+                name: load for name, load in self.unseen.items() if name in rows and not readable[rows[name]]
+            }
+
+    def add_step(self, sample: Sample, provided: Sequence[float], expected: DemandOutlook | None, step: float) -> None:
+        band: tuple[float | None, ...] = (None, None, None)
+        if (
+            expected
+            and (bands := expected.cpu)
+            and 0 <= (at := round((sample.time - bands.start) / step)) < len(bands.forecast)
+        ):
+            band = (float(bands.forecast[at]), float(bands.low95[at]), float(bands.high95[at]))
+        self._record.samples.append(sample)
+        self._record.supply.append(Supply._make((sample.time, *band, *provided, step)))
+        self._samples += 1
+
+    def changed_verdicts(self, situation: Situation, plan: Plan) -> list[Note]:
+        if not situation.fresh_sample and self._verdicts:
+            return []
+        self._verdicts, names = plan.verdicts(), self._fleet.names
+        known, self._verdict_codes = self._verdict_codes, {names[row]: why.code for row, why in self._verdicts.items()}
+        changed = (row for row, why in self._verdicts.items() if known.get(names[row]) != why.code)
+        return [Note("stays_on", self._verdicts[row], names[row]) for row in changed]
+
+    def add_events(self, events: Sequence[Event]) -> None:
+        self._record.events += events
+
+    def record(self, situation: Situation, sentence: str, events: Sequence[Event], final: bool) -> TickRecord:
+        """All that is unsaved, with this tick's `events`. Those are kept only if they are added afterwards."""
+        kept, snapshot = self._record, situation.snapshot
+        stepped = bool(kept.samples) or final
+        if stepped:
+            kept.energy += self.meter.take()
+            loads = zip(self._fleet.names, snapshot.host_cpu.tolist(), snapshot.host_mib.tolist(), strict=True)
+            self._loads = {name: (cpu, mib) for name, cpu, mib in loads if cpu or mib}
+        for rows in (kept.events, kept.samples, kept.supply, kept.energy):
+            del rows[:-_MOST_UNSAVED_ROWS]
+        learnt = final or (stepped and self._samples % _SAMPLES_BETWEEN_CHECKPOINTS == 0)
+        wanted = {"figures": stepped, **dict.fromkeys(_LEARNT, learnt)}
+        dumps = {name: memory.dump() for name, memory in self._memories.items() if wanted.get(name, True)}
+        return TickRecord(
+            situation.now,
+            self._fleet.names,
+            ledger=None if situation.ledger is self._saved_ledger else situation.ledger,
+            events=[*kept.events, *events],
+            samples=kept.samples,
+            supply=kept.supply,
+            energy=kept.energy,
+            status=pool_status(self._pool, situation, sentence, self._verdicts, self.meter.watts),
+            inventory=None if _lists_alike(self._listed, snapshot.vms) else inventory(snapshot),
+            checkpoints={name: dump for name, dump in dumps.items() if dump != self._saved_checkpoints.get(name)},
+        )
+
+    def saved(self, situation: Situation, record: TickRecord) -> None:
+        self._record = TickRecord(0.0, self._fleet.names)
+        self._saved_ledger, self._listed = situation.ledger, situation.snapshot.vms
+        self._saved_checkpoints |= record.checkpoints
+
+
+def _lists_alike(before: Vms | None, vms: Vms) -> bool:
+    if before is None or (before.ids, before.names) != (vms.ids, vms.names):
+        return False
+    columns = ("state", "host", "real_host", "vcpus", "memory_mib")
+    causes = ({row: why.code for row, why in listing.blockers.items()} for listing in (before, vms))
+    return next(causes) == next(causes) and all(np.array_equal(getattr(before, c), getattr(vms, c)) for c in columns)

@@ -1,0 +1,71 @@
+"""What operators' commands do to a pool's ledger."""
+
+import math
+from dataclasses import replace
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.reasons import Reason
+from powerd.cluster.records import Request
+from powerd.cluster.states import HostRecord, HostState
+from powerd.control import waits
+from powerd.control.books import Books
+from powerd.control.lifecycle import enter
+from powerd.control.notes import Note
+from powerd.settings.root import Settings
+
+# A hand-over that waited longer than this, as across a change of mode, may be about a host that is off for good.
+_HAND_OVER_LAPSES = 3600
+
+
+def apply_request(request: Request, books: Books, settings: Settings, fleet: Fleet, now: float) -> None:
+    """Safe to repeat, since a request is marked as handled only when the tick is stored."""
+    if request.host is not None and request.host not in fleet.row_of:
+        return
+    rows = range(len(fleet.names)) if request.host is None else [fleet.row_of[request.host]]
+    until = math.inf if request.until is None else request.until
+    match request.kind:
+        case _ if until <= now and request.kind != "pause":
+            return
+        case "pause" if request.host is None:
+            books.amend(paused_until=until)
+        case "pause":
+            books.edit(rows[0], paused_until=until)
+        case "resume" if request.host is None:
+            books.amend(paused_until=0.0)
+        case "resume":
+            books.write(rows[0], _resumed(books.host(rows[0]), now, recent=now - request.time < _HAND_OVER_LAPSES))
+        case "wake":
+            for row in rows:
+                record, host = books.host(row), settings.hosts[row]
+                up_by = request.time + host.shutdown_seconds + host.boot_time + settings.min_on
+                by_hand = request.time + waits.SWITCHED_ON_BY_HAND_STEPS * settings.forecast.step
+                end = max(up_by, by_hand if request.until is None else request.until)
+                books.edit(row, held_until=max(record.held_until, end))
+        case "hold_room" if request.host is not None:
+            cores, mib = request.facts.get("cores", 0), request.facts.get("memory_mib", 0)
+            hold = Booking(
+                "room for a new VM",
+                request.time,
+                until,
+                cores,
+                mib,
+                named_hosts=(request.host,),
+                profile=request.profile,
+            )
+            books.amend(holds=(*(other for other in books.ledger.holds if other.end > now and other != hold), hold))
+        case "proved":
+            measured = request.facts.get("boot_seconds")
+            books.edit(rows[0], proved=True, **({"boot_seconds": (measured,)} if measured else {}))
+        case _:
+            return
+    template = "{kind} was requested for {whom}" + (", until {until:clock}" if math.isfinite(until) else "")
+    facts = {"kind": request.kind.replace("_", " "), "whom": request.host or "the cluster", "until": until}
+    books.notes.append(Note("request", Reason(request.kind, template, **facts), request.host))
+
+
+def _resumed(record: HostRecord, now: float, recent: bool) -> HostRecord:
+    record = replace(record, paused_until=0.0, held_until=0.0, emptied_until=0.0, retry_at=0.0, setbacks=0, failures=0)
+    if record.state is HostState.QUARANTINED:
+        return enter(record, HostState.ASLEEP, now, problem="")
+    return replace(record, handed=recent and record.state in (HostState.UNKNOWN, HostState.OFF))

@@ -1,0 +1,33 @@
+"""How long the controller waits for things. Policy waits scale with the forecast step; I/O has seconds of slack."""
+
+from powerd.settings.root import Settings
+
+_SLACK = 30.0
+_LONGEST_BACK_OFF_STEPS = 288
+
+POLL_STEPS = 12
+SWITCHED_ON_BY_HAND_STEPS = 12
+EMPTIED_BY_HAND_STEPS = 24
+FAILED_MOVE_STEPS = 72
+MOVED_BY_HAND_STEPS = 144
+
+
+def boot_timeout(settings: Settings, host: int, learnt: float) -> float:
+    return settings.timeouts.boot or 2 * max(learnt, settings.hosts[host].boot_time) + _SLACK
+
+
+def shutdown_timeout(settings: Settings, host: int) -> float:
+    return settings.timeouts.shutdown or 4 * settings.hosts[host].shutdown_seconds + _SLACK
+
+
+def migration_timeout(settings: Settings, memory_mib: float) -> float:
+    return settings.timeouts.migration or 120 + 20 * memory_mib / 1024
+
+
+def drain_patience(settings: Settings) -> float:
+    """How long a drain may go without a move ending or under way."""
+    return 6 * max(settings.forecast.step, settings.interval)
+
+
+def back_off(settings: Settings, failures: int) -> float:
+    return settings.forecast.step * min(_LONGEST_BACK_OFF_STEPS, 3 << min(failures, 10))

@@ -1,0 +1,52 @@
+"""Dry-run: the simulated cluster, fed by read-only adapters."""
+
+from dataclasses import replace
+
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.ports import Platform, PowerDriver
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import Power
+from powerd.control.pool import Wiring
+from powerd.simulation.cluster import SimulatedCluster, SimulatedSwitch
+
+
+def shadow_of(real: Wiring, fleet: Fleet) -> Wiring:
+    """The controller is handed nothing through which it could change the real cluster."""
+    shadow = _Shadow(fleet, real.platform)
+    drivers = {name: _ShadowSwitch(shadow, fleet.row_of[name], driver) for name, driver in real.drivers.items()}
+    return Wiring(shadow, drivers, {**real.memories, "shadow": shadow})
+
+
+class _Shadow(SimulatedCluster):
+    def __init__(self, fleet: Fleet, real: Platform) -> None:
+        super().__init__(fleet)
+        self.migrates = real.migrates
+        self._observe_real, self._disconnect_real = real.observe, real.disconnect
+
+    def observe(self, now: float) -> Snapshot:
+        real = self._observe_real(now)
+        with self.lock:
+            self.feed(real)
+            self.deeds.clear()
+            snapshot = super().observe(now)
+            # Work that really runs on a host means that it would have had to be woken.
+            in_use = (snapshot.occupants > 0) & real.hosts.readable & ~snapshot.hosts.readable
+            if not in_use.any():
+                return snapshot
+            self.force_up(in_use)
+            snapshot = super().observe(now)
+            waking = snapshot.hosts.waking.union(in_use.nonzero()[0].tolist())
+            return replace(snapshot, hosts=replace(snapshot.hosts, waking=waking))
+
+    def disconnect(self) -> None:
+        self._disconnect_real()
+
+
+class _ShadowSwitch(SimulatedSwitch):
+    def __init__(self, cluster: SimulatedCluster, row: int, real: PowerDriver) -> None:
+        super().__init__(cluster, row)
+        self._real_status = real.status
+
+    def status(self) -> Power:
+        real = self._real_status()
+        return super().status() if real is Power.ON else real

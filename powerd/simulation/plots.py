@@ -1,0 +1,33 @@
+"""Draws replays."""
+
+from collections.abc import Mapping
+from datetime import tzinfo
+from pathlib import Path
+
+from powerd.charts import as_dates, picture, time_axis
+from powerd.cluster.reasons import quantity
+from powerd.simulation.replay import Replay
+
+
+def plot_replays(path: Path, replays: Mapping[str, Replay], zone: tzinfo) -> None:
+    """A panel for each strategy."""
+    with picture(path, rows=len(replays), height=2 + 2 * len(replays)) as panels:
+        for axes, (name, played) in zip(panels, replays.items(), strict=True):
+            curves, score, always_on = played.curves["actual"], played.score(), played.curves["always-on"]
+            times, short = as_dates(curves.start), curves.unserved > 0
+            axes.fill_between(times, curves.capacity, step="post", color="#bcd7ee", linewidth=0, label="cores on")
+            axes.plot(times, always_on.capacity, color="grey", linestyle="--", linewidth=1, label="always on")
+            axes.step(times, curves.demand, where="post", color="#14375a", linewidth=0.6, label="demand")
+            axes.plot(times[short], curves.demand[short], ".", color="#d1342c", markersize=4, label="some unserved")
+            axes.set_title(
+                f"{name}: {quantity(score.kwh)} kWh (always on: {quantity(always_on.score().kwh)}), "
+                f"{score.unserved_percent:.3f}% of CPU unserved, {score.boots:,} boots, {score.migrations:,} migrations",
+                loc="left",
+                fontsize=10,
+            )
+            axes.set(ylabel="cores", ylim=(0, None))
+            axes.margins(x=0)
+        panels[0].figure.legend(
+            *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+        )
+        time_axis(panels[-1], zone)

@@ -46,13 +46,15 @@ def _saving(score: "Score", always_on: "Score") -> float:
 def print_savings(played: "Replay", hosts: int) -> None:
     score, always_on, ideal = played.score(), played.curves["always-on"].score(), played.curves["ideal"].score()
     seconds = float(played.curves["actual"].seconds.sum())
+    used, most, least, saved = map(quantity, (score.kwh, always_on.kwh, ideal.kwh, always_on.kwh - score.kwh))
+    unserved = quantity(score.unserved_core_hours)
     print_facts(
         {
             "simulated": f"{span(seconds)} on {hosts} hosts, {score.host_hours * 3600 / seconds:.1f} of them on",
             "actions": f"{score.boots:,} boots, {score.migrations:,} migrations",
-            "energy used": f"{quantity(score.kwh)} kWh (always on: {quantity(always_on.kwh)}, ideal: {quantity(ideal.kwh)})",
-            "energy saved": f"{quantity(always_on.kwh - score.kwh)} kWh ({_saving(score, always_on):.1f}%)",
-            "CPU unserved": f"{quantity(score.unserved_core_hours)} core-hours ({score.unserved_percent:.3f}% of demand)",
+            "energy used": f"{used} kWh (always on: {most}, ideal: {least})",
+            "energy saved": f"{saved} kWh ({_saving(score, always_on):.1f}%)",
+            "CPU unserved": f"{unserved} core-hours ({score.unserved_percent:.3f}% of demand)",
         }
     )
 

@@ -46,7 +46,8 @@ class Situation:
     @cached_property
     def staying(self) -> Mask:
         """Serving now, or booting. A host that failed its last wake is not counted on."""
-        return self.serving | (self.ledger.hosts_in(HostState.BOOTING) & (self.ledger.column("failures") == 0))
+        reliable: Mask = self.ledger.column("failures") == 0
+        return self.serving | (self.ledger.hosts_in(HostState.BOOTING) & reliable)
 
     @cached_property
     def paused(self) -> Mask:

@@ -72,7 +72,7 @@ class Learner:
     def outlook(self, snapshot: Snapshot, lead_seconds: float, bookings: tuple[Booking, ...]) -> Outlook:
         if self._demand is None:
             cores = snapshot.hosts.cores
-            typical = float(cores.sum()) / max(1, np.count_nonzero(cores)) * self._settings.policy.max_cpu
+            typical = float(cores.sum()) / max(1, int(np.count_nonzero(cores))) * self._settings.policy.max_cpu
             self._demand = self._forecaster.outlook(lead_seconds, typical or 1.0)
         demand = self._demand
         if snapshot.arrivals is not None:

@@ -46,7 +46,7 @@ class Sight(NamedTuple):
 
 
 def enter(record: HostRecord, state: HostState, now: float, **changes: Any) -> HostRecord:
-    return replace(record, **{"state": state, "since": now, "asked": False, "self_started": False} | changes)
+    return replace(record, state=state, since=now, **({"asked": False, "self_started": False} | changes))
 
 
 def advance(record: HostRecord, sight: Sight) -> Step:

@@ -21,7 +21,8 @@ def plot_replays(path: Path, replays: Mapping[str, Replay], zone: tzinfo) -> Non
             axes.plot(times[short], curves.demand[short], ".", color="#d1342c", markersize=4, label="some unserved")
             axes.set_title(
                 f"{name}: {quantity(score.kwh)} kWh (always on: {quantity(always_on.score().kwh)}), "
-                f"{score.unserved_percent:.3f}% of CPU unserved, {score.boots:,} boots, {score.migrations:,} migrations",
+                f"{score.unserved_percent:.3f}% of CPU unserved, "
+                f"{score.boots:,} boots, {score.migrations:,} migrations",
                 loc="left",
                 fontsize=10,
             )

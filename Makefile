@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# libvirt-python is built from source, so it is installed only where libvirt's headers are.
+LIBVIRT := $(shell pkg-config --exists libvirt 2>/dev/null && echo ,libvirt)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint soak benchmarks example
+
+demo: .venv/.base
+	$(BIN)/powerd demo
+
+test: .venv/.dev$(LIBVIRT)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.dev$(LIBVIRT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict powerd
+	$(BIN)/lint-imports
+
+# The fault tests, for at least a million ticks.
+soak: .venv/.dev$(LIBVIRT)
+	$(BIN)/python -m tests.faults.soak
+
+benchmarks: .venv/.dev$(LIBVIRT)
+	@for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
+
+example: .venv/.base
+	$(BIN)/python -m powerd.settings.example > config.example.yaml
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/.dev$(LIBVIRT): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev,postgresql$(LIBVIRT)]'
+	@touch $@ .venv/.base

@@ -1,0 +1,114 @@
+"""Runs Slurm's commands. Pools and threads that ask the same question at the same time share one answer."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from threading import Lock
+from typing import Any, TypeVar
+
+from powerd.errors import PlatformError
+from powerd.settings.slurm import SlurmSettings
+
+Answer = TypeVar("Answer")
+
+# Control characters, because reasons and constraints may hold any printable one.
+_FIELD_END, _ROW_END = "\x1f", "\x1e"
+# An operator's own defaults for these commands would hide jobs or nodes.
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
+
+
+@dataclass
+class _Shared:
+    lock: Lock = field(default_factory=Lock)
+    asked_at: float = float("-inf")
+    answer: Any = None
+
+
+class Slurm:
+    """One cluster. Deadlines and other moments are on the monotonic clock."""
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings = settings
+        self._shared: dict[Callable[..., Any], _Shared] = {}
+        self.changed_at = float("-inf")
+        """When this process last updated a node."""
+
+    def ask(self, question: Callable[["Slurm", float], Answer], since: float, deadline: float) -> Answer:
+        """The answer to `question`, from a command that began no earlier than `since`. Failures are shared too."""
+        shared = self._shared.setdefault(question, _Shared())
+        if not shared.lock.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            raise PlatformError("Slurm did not answer in time")
+        try:
+            if shared.asked_at < since:
+                asked_at = time.monotonic()
+                try:
+                    shared.answer = question(self, deadline)
+                    shared.asked_at = asked_at
+                except (ValueError, LookupError) as error:
+                    shared.answer = PlatformError(f"Slurm's answer was not understood: {error}")
+                    shared.asked_at = asked_at
+                except PlatformError as error:
+                    shared.answer, shared.asked_at = error, time.monotonic()
+            answer: Answer = shared.answer
+        finally:
+            shared.lock.release()
+        if isinstance(answer, PlatformError):
+            raise PlatformError(str(answer))
+        return answer
+
+    def forget(self, question: Callable[..., Any]) -> None:
+        self._shared.pop(question, None)
+
+    def update(self, node: str, state: str, deadline: float, reason: str | None = None) -> None:
+        words = [f"NodeName={node}", f"State={state}", *([f"Reason={reason}"] if reason else [])]
+        try:
+            self.run(["scontrol", "update", *words], deadline)
+        finally:
+            self.changed_at = time.monotonic()
+
+    def table(self, command: Sequence[str], fields: Sequence[str], deadline: float) -> Iterator[dict[str, str]]:
+        """The rows of sinfo or squeue. Their text is stable across releases, and their JSON is not."""
+        layout = f":{_FIELD_END},".join(fields) + f":{_ROW_END}"
+        for row in self.run([*command, "--all", "--noheader", f"--Format={layout}"], deadline).split(_ROW_END)[:-1]:
+            yield dict(zip(fields, (_value(text) for text in row.split(_FIELD_END)), strict=True))
+
+    def run(self, command: Sequence[str], deadline: float) -> str:
+        name, folder = command[0], self._settings.bin_folder
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(_PREFERENCES)}
+        environment |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+        if self._settings.conf:
+            environment["SLURM_CONF"] = str(self._settings.conf)
+            if not os.path.exists(self._settings.conf):  # noqa: PTH110 (Slurm would retry for a minute)
+                raise PlatformError(f"slurm.conf names {self._settings.conf}, which does not exist")
+        try:
+            done = subprocess.run(
+                [folder / name if folder else name, *command[1:]],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=max(0.0, deadline - time.monotonic()),
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise PlatformError(f"{name} got no answer from slurmctld in time") from None
+        except OSError as error:
+            fix = "install Slurm's client commands, or set slurm.bin_folder"
+            raise PlatformError(f"cannot run {name}: {error.strerror}; {fix}") from error
+        if done.returncode:
+            said = (done.stderr.strip() or done.stdout.strip() or f"status {done.returncode}").splitlines()[-1]
+            raise PlatformError(f"{name} failed: {said}")
+        return done.stdout
+
+
+@cache
+def slurm_for(settings: SlurmSettings) -> Slurm:
+    return Slurm(settings)
+
+
+def _value(text: str) -> str:
+    return "" if text.strip() in ("(null)", "N/A") else text.strip()

@@ -1,0 +1,132 @@
+"""Jobs, as squeue shows them."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from powerd.platforms.slurm.commands import Slurm
+from powerd.platforms.slurm.nodes import NodeType
+from powerd.platforms.slurm.notation import gpus_in, host_list, memory_in, moment, satisfies, time_limit
+
+_FIELDS = (
+    *("ArrayJobID", "ArrayTaskID", "State", "Reason", "Dependency", "Reservation", "PriorityLong", "Partition"),
+    *("NumNodes", "NumCPUs", "NumTasks", "OverSubscribe", "Feature", "NodeList", "ReqNodes"),
+    *("tres-alloc", "tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task"),
+    *("TimeLimit", "EligibleTime", "StartTime", "EndTime"),
+)
+# Any other reason is a hold, a dependency, a limit or a fault, which no further node would lift.
+_WANTS_NODES = re.compile(r"(None|Resources|Priority|BeginTime|WaitingForScheduling|NodeDown)$|Nodes required for job")
+_ENDED = frozenset(
+    {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmJob:
+    id: str
+    """Shared by the tasks of an array."""
+    partitions: frozenset[str]
+    node_count: int
+    cpus: int
+    memory_mib: float = 0.0
+    gpus: int = 0
+    gpu_models: frozenset[str] = frozenset()
+    exclusive: bool = False
+    constraint: str = ""
+    required_nodes: tuple[str, ...] = ()
+    copies: int = 1
+    """How many tasks of a pending array may run at once."""
+    limit: float = math.inf
+    eligible: float = 0.0
+    priority: int = 0
+    wants_nodes: bool = False
+    """It is pending, and nothing but nodes or its begin time keeps it so."""
+    nodes: tuple[str, ...] = ()
+    """Where it runs, is suspended, or ran."""
+    ended: bool = False
+    end: float = math.inf
+    """When it ended, or when its time limit will end it."""
+
+    def share(self, node: NodeType) -> float:
+        """How much it takes of each of its nodes."""
+        if self.exclusive:
+            return 1.0
+        return min(1.0, node.share(self.cpus, self.memory_mib, self.gpus) / self.node_count)
+
+    def nodes_needed(self, node: NodeType) -> int:
+        """A job that asks only for CPUs or GPUs spreads over as many nodes as they take."""
+        return max(self.node_count, math.ceil(node.share(self.cpus, 0.0, self.gpus) - 1e-9))
+
+    def runs_on(self, node: NodeType) -> bool:
+        return (
+            not self.partitions.isdisjoint(node.partitions)
+            and (node.gpus > 0 or not self.gpus)
+            and self.gpu_models <= node.gpu_models
+            and self.memory_mib <= node.memory_mib * self.nodes_needed(node)
+            and satisfies(self.constraint, node.features)
+        )
+
+
+def read_jobs(slurm: Slurm, deadline: float) -> tuple[SlurmJob, ...]:
+    """With those that ended in the last few minutes, so that a job shorter than a tick is seen too."""
+    return tuple(_job(row) for row in slurm.table(["squeue", "--states=all"], _FIELDS, deadline))
+
+
+def _job(row: Mapping[str, str]) -> SlurmJob:
+    pending, ended = row["State"] == "PENDING", row["State"] in _ENDED
+    node_count, limit = max(1, _count(row["NumNodes"])), time_limit(row["TimeLimit"])
+    eligible, end = moment(row["EligibleTime"]), moment(row["EndTime"])
+    priority = _count(row["PriorityLong"])
+    free_to_start = priority > 0 and eligible is not None and not row["Dependency"] and not row["Reservation"]
+    gpus, models = _gpus(row, node_count)
+    return SlurmJob(
+        id=row["ArrayJobID"],
+        partitions=frozenset(row["Partition"].split(",")),
+        node_count=node_count,
+        cpus=_count(row["NumCPUs"]),
+        memory_mib=memory_in(row["tres-alloc"]),
+        gpus=gpus,
+        gpu_models=models,
+        exclusive=row["OverSubscribe"] == "NO",
+        constraint=row["Feature"],
+        required_nodes=host_list(row["ReqNodes"]),
+        copies=_array_size(row["ArrayTaskID"]),
+        limit=limit,
+        eligible=eligible or 0.0,
+        priority=priority,
+        wants_nodes=pending and free_to_start and bool(_WANTS_NODES.match(row["Reason"])),
+        nodes=() if pending else host_list(row["NodeList"]),
+        ended=ended,
+        end=end if end and not pending and (ended or limit < math.inf) else math.inf,
+    )
+
+
+def _gpus(row: Mapping[str, str], node_count: int) -> tuple[int, frozenset[str]]:
+    """`tres-alloc` counts GPUs only where they are accounted for, so what the job asked for is read too."""
+    times = {
+        "tres-alloc": 1,
+        "tres-per-job": 1,
+        "tres-per-node": node_count,
+        "tres-per-socket": node_count,
+        "tres-per-task": max(1, _count(row["NumTasks"])),
+    }
+    count, models = 0, frozenset[str]()
+    for field, factor in times.items():
+        each, named = gpus_in(row[field])
+        count, models = max(count, each * factor), models | named
+    return count, models
+
+
+def _count(text: str) -> int:
+    """The least of `4`, `2-8` or `1.50K`."""
+    found = re.match(r"([\d.]+)([KM]?)", text)
+    return round(float(found[1]) * {"": 1, "K": 1024, "M": 1024**2}[found[2]]) if found else 0
+
+
+def _array_size(tasks: str) -> int:
+    """Of `1-9:2,20%4`, where 4 is the most that run at once."""
+    ranges, _, at_once = tasks.partition("%")
+    spans = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", ranges)
+    count = sum(len(range(int(first), int(last or first) + 1, int(step or 1))) for first, last, step in spans)
+    return max(1, min(count, _count(at_once) or count))

@@ -1,0 +1,145 @@
+"""Nodes, as sinfo shows them."""
+
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from powerd.errors import PlatformError
+from powerd.platforms.slurm.commands import Slurm
+from powerd.platforms.slurm.notation import gpus_in
+
+# The reasons by which powerd knows its own work. Slurm keeps a reason until the node powers up or is undrained.
+DRAINED_REASON = "powerd: going to sleep"
+ASLEEP_REASON = "powerd: asleep"
+WAKE_FAILED_REASON = "powerd: could not be powered on"
+# Slurm's own reasons for a wake that came too late, and for one that it had not asked for.
+_LATE, _UNANNOUNCED = "ResumeTimeout reached", "Node unexpectedly rebooted"
+
+_FIELDS = (
+    *("NodeList", "NodeHost", "PartitionName", "StateComplete", "Reason"),
+    *("CPUsState", "Memory", "AllocMem", "Gres", "GresUsed", "Features"),
+)
+_OUT_OF_SERVICE = frozenset({"down", "drain", "drained", "draining", "fail", "failing", "error"})
+_LEFT_ALONE = frozenset({"maint", "maintenance", "reboot_requested", "reboot_issued", "future", "inval", "invalid_reg"})
+_WAKING = frozenset({"power_up", "powering_up"})
+_SILENT = _WAKING | {"not_responding", "powered_down", "powering_down", "unknown", "future", "reboot_issued"}
+_BASE_STATES = frozenset({"idle", "mixed", "allocated", "completing", "down"})
+
+
+class NodeType(NamedTuple):
+    """Nodes of one type can stand in for one another."""
+
+    partitions: frozenset[str]
+    cpus: int
+    memory_mib: float
+    gpus: int = 0
+    gpu_models: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()
+
+    def share(self, cpus: float, memory_mib: float, gpus: float) -> float:
+        """How much of a node that takes: its share of whichever resource it takes most of."""
+        return max(cpus / self.cpus, memory_mib / self.memory_mib, gpus / self.gpus if self.gpus else 0.0)
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmNode:
+    name: str
+    type: NodeType
+    states: frozenset[str] = frozenset({"idle"})
+    """The base state and its flags, in lower case."""
+    reason: str = ""
+    hostname: str = ""
+    used_cpus: int = 0
+    used_mib: float = 0.0
+    used_gpus: int = 0
+
+    @property
+    def up(self) -> bool:
+        """Really running and answering. A state that is new to powerd is neither up nor asleep."""
+        return self.states.isdisjoint(_SILENT) and not self.states.isdisjoint(_BASE_STATES)
+
+    @property
+    def waking(self) -> bool:
+        return not self.states.isdisjoint(_WAKING) and not self.failed_to_wake
+
+    @property
+    def resting(self) -> bool:
+        return "powered_down" in self.states and not self.waking and not self.failed_to_wake
+
+    @property
+    def marked(self) -> bool:
+        """The reason on it is powerd's."""
+        return self.reason in (DRAINED_REASON, ASLEEP_REASON)
+
+    @property
+    def out_of_service(self) -> bool:
+        return not self.states.isdisjoint(_OUT_OF_SERVICE)
+
+    @property
+    def failed_to_wake(self) -> bool:
+        return (
+            "down" in self.states and "drain" not in self.states and self.reason.startswith((_LATE, WAKE_FAILED_REASON))
+        )
+
+    @property
+    def woke_unannounced(self) -> bool:
+        return "down" in self.states and "drain" not in self.states and self.reason.startswith(_UNANNOUNCED)
+
+    @property
+    def closed(self) -> bool:
+        """Someone else has taken it out of service."""
+        if not self.states.isdisjoint(_LEFT_ALONE):
+            return True
+        if self.marked or (self.failed_to_wake and not self.up):
+            return False
+        return self.out_of_service or "power_down" in self.states
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.used_cpus) or not self.states.isdisjoint({"allocated", "mixed", "completing"})
+
+    @property
+    def used_share(self) -> float:
+        """A node whose GPUs are all taken is full, however many of its CPUs are idle. So is a reserved one."""
+        if not self.states.isdisjoint({"allocated", "reserved"}):
+            return 1.0
+        return min(1.0, self.type.share(self.used_cpus, self.used_mib, self.used_gpus))
+
+    @property
+    def is_this_machine(self) -> bool:
+        return socket.gethostname().partition(".")[0] in (self.name, self.hostname.partition(".")[0])
+
+    def describe(self) -> str:
+        return "+".join(sorted(self.states)) + (f" ({self.reason})" if self.reason else "")
+
+
+def read_nodes(slurm: Slurm, deadline: float) -> Mapping[str, SlurmNode]:
+    rows: dict[str, dict[str, str]] = {}
+    partitions: dict[str, set[str]] = {}
+    for row in slurm.table(["sinfo", "--Node"], _FIELDS, deadline):  # a row for each node in each of its partitions
+        rows[row["NodeList"]] = row
+        partitions.setdefault(row["NodeList"], set()).add(row["PartitionName"])
+    return {name: _node(row, frozenset(partitions[name])) for name, row in rows.items() if name}
+
+
+def _node(row: Mapping[str, str], partitions: frozenset[str]) -> SlurmNode:
+    used_cpus, _, _, cpus = map(int, row["CPUsState"].split("/"))
+    features = frozenset(filter(None, row["Features"].split(",")))
+    return SlurmNode(
+        row["NodeList"],
+        NodeType(partitions, max(1, cpus), max(1.0, float(row["Memory"])), *gpus_in(row["Gres"]), features),
+        frozenset(row["StateComplete"].lower().split("+")),
+        "" if row["Reason"] == "none" else row["Reason"],
+        row["NodeHost"],
+        used_cpus,
+        float(row["AllocMem"] or 0),
+        gpus_in(row["GresUsed"])[0],
+    )
+
+
+def node_named(slurm: Slurm, name: str, since: float, deadline: float) -> SlurmNode:
+    nodes = slurm.ask(read_nodes, since, deadline)
+    if name not in nodes:
+        raise PlatformError(f"Slurm lists no node named {name}")
+    return nodes[name]

@@ -1,0 +1,197 @@
+"""One pool of a Slurm cluster."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.snapshot import Hosts, Snapshot
+from powerd.cluster.states import MoveRecord
+from powerd.errors import PlatformError
+from powerd.platforms.findings import Finding
+from powerd.platforms.slurm.arrivals import ArrivalWatch
+from powerd.platforms.slurm.checks import check_pool, sleep_hazards
+from powerd.platforms.slurm.commands import slurm_for
+from powerd.platforms.slurm.configuration import SlurmConf, read_conf
+from powerd.platforms.slurm.jobs import SlurmJob, read_jobs
+from powerd.platforms.slurm.nodes import ASLEEP_REASON, DRAINED_REASON, SlurmNode, node_named, read_nodes
+from powerd.platforms.slurm.queue import queue_bookings
+from powerd.platforms.slurm.reservations import read_reservations, within
+from powerd.settings.root import Settings
+
+_CONF_TICKS = 5
+_NO_VMS = "Slurm has no VMs to move or switch"
+
+
+class WithoutVms:
+    """The rest of `Platform`, for a scheduler that has only jobs."""
+
+    migrates = False
+
+    def migrate(self, move: MoveRecord, timeout: float) -> None:
+        raise PlatformError(_NO_VMS)
+
+    def recover(self, move: MoveRecord) -> bool:
+        return False
+
+    def switch_worker(self, host: str, vm_id: str, on: bool) -> None:
+        raise PlatformError(_NO_VMS)
+
+    def disconnect(self) -> None:
+        """Nothing stays open between commands."""
+
+
+class SlurmPlatform(WithoutVms):
+    def __init__(self, settings: Settings, *, read_only: bool) -> None:
+        self._settings, self._read_only = settings, read_only
+        self._slurm = slurm_for(settings.slurm)
+        self._names = tuple(host.name for host in settings.hosts)
+        self._boot = max((host.boot_time for host in settings.hosts), default=0.0)
+        self._arrivals = ArrivalWatch()
+        self._known: dict[str, SlurmNode] = {}
+        self._job_counts: Counter[str] = Counter()
+        self._observed_at = float("-inf")
+
+    def observe(self, now: float) -> Snapshot:
+        slurm, deadline = self._slurm, self._deadline()
+        # What another pool read a moment ago will do, but never what this one has seen or changed since.
+        since = max(time.monotonic() - self._settings.interval / 2, self._observed_at, slurm.changed_at)
+        try:
+            nodes = slurm.ask(read_nodes, since, deadline)
+            jobs = slurm.ask(read_jobs, since, deadline)
+            reservations = slurm.ask(read_reservations, since, deadline)
+            conf = self._conf(deadline)
+        except PlatformError as error:
+            return Snapshot(now, self._hosts({}, str(error)), arrivals=(), measured=bool(self._known))
+        finally:
+            self._observed_at = time.monotonic()
+        if not conf.allocates_memory:  # each job then shows the memory of its whole nodes, and holds none
+            jobs = tuple(replace(job, memory_mib=0.0) for job in jobs)
+        mine = {name: nodes[name] for name in self._names if name in nodes}
+        self._known |= mine
+        self._job_counts = Counter(name for job in jobs if not job.ended for name in job.nodes)
+        hosts = self._hosts(mine, "Slurm lists no node of that name in any partition")
+        sizes = zip(self._names, hosts.cores.tolist(), strict=True)
+        pool = {name: (mine[name].type, cores) for name, cores in sizes if name in mine}
+        usable = {name for name, node in mine.items() if not node.closed}
+        return Snapshot(
+            now,
+            hosts,
+            bookings=within([*reservations, *self._queue(jobs, nodes, now)], usable, now),
+            arrivals=self._arrivals.look(jobs, pool, now),
+        )
+
+    def occupants(self, host: str) -> list[str]:
+        """Suspended jobs hold no CPUs, and a job's epilog is in no queue, so both jobs and node are read."""
+        deadline = self._deadline()
+        jobs = self._slurm.ask(read_jobs, time.monotonic(), deadline)
+        node = self._node(host, deadline)
+        found = [f"job {job.id}" for job in jobs if not job.ended and host in job.nodes]
+        if not found and (node.busy or node.closed or not node.up or "reserved" in node.states):
+            raise PlatformError(f"Slurm shows {host} as {node.describe()}")
+        return list(dict.fromkeys(found))
+
+    def close_host(self, host: str) -> None:
+        deadline = self._deadline()
+        node = self._node(host, deadline)
+        if node.closed or not node.up:
+            raise PlatformError(f"Slurm shows {host} as {node.describe()}")
+        settings = self._settings.hosts[self._names.index(host)]
+        for hazard in sleep_hazards(self._conf(deadline), node, settings):
+            raise PlatformError(f"{hazard.text}; {hazard.fix}")
+        self._update(host, "DRAIN", deadline, DRAINED_REASON)
+
+    def after_shutdown(self, host: str) -> None:
+        """Hands the node to Slurm's power saving, where it does not look failed and a job can wake it."""
+        deadline = self._deadline()
+        node = self._node(host, deadline)
+        if not node.marked or node.waking:
+            return
+        if node.reason == DRAINED_REASON:
+            self._update(host, "POWER_DOWN", deadline, ASLEEP_REASON)
+        # Slurm 22.05 lifts the drain by itself. Lifting it too early would let a job onto the dying node.
+        if not node.up:
+            self._return_to_service(node, deadline)
+
+    def before_wake(self, host: str) -> None:
+        """Slurm sets a node DOWN that boots unannounced."""
+        deadline = self._deadline()
+        node = self._node(host, deadline)
+        if node.closed or node.waking or node.up:
+            return
+        # Slurm ignores POWER_UP until SuspendTimeout has passed, unless RESUME cuts that short.
+        if node.out_of_service or "powering_down" in node.states:
+            self._update(host, "RESUME", deadline)
+        self._update(host, "POWER_UP", deadline)
+
+    def open_host(self, host: str) -> None:
+        deadline = self._deadline()
+        node = self._node(host, deadline)
+        if node.marked or node.failed_to_wake or node.woke_unannounced:
+            self._return_to_service(node, deadline)
+
+    def checks(self, snapshot: Snapshot) -> Iterable[Finding]:
+        """For `powerd doctor`."""
+        return check_pool(self._settings, self._slurm)
+
+    def _queue(self, jobs: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], now: float) -> list[Booking]:
+        """Planned on every node that the jobs could use, so that a job which fits two pools wakes only one."""
+        partitions = {name for node in self._known.values() for name in node.type.partitions}
+        relevant = [job for job in jobs if not (job.wants_nodes and job.partitions.isdisjoint(partitions))]
+        return queue_bookings(relevant, nodes, now, self._boot)
+
+    def _hosts(self, fresh: Mapping[str, SlurmNode], why_missing: str) -> Hosts:
+        figures, problems = np.zeros((4, len(self._names))), {}
+        for row, host in enumerate(self._settings.hosts):
+            figures[:2, row] = host.cores or 0, host.memory_mib or 0
+            if node := self._known.get(host.name):
+                cores, mib = host.cores or node.type.cpus, host.memory_mib or node.type.memory_mib
+                used_mib = mib * min(1.0, node.used_mib / node.type.memory_mib)
+                figures[:, row] = cores, mib, cores * node.used_share, used_mib
+            if host.name not in fresh:
+                problems[row] = why_missing
+            elif not fresh[host.name].up:
+                problems[row] = f"Slurm shows it as {fresh[host.name].describe()}"
+        nodes = [self._known.get(name) for name in self._names]
+        rows = [(row, fresh[name]) for row, name in enumerate(self._names) if name in fresh]
+        return Hosts(
+            names=self._names,
+            readable=np.array([row not in problems for row in range(len(nodes))], np.bool_),
+            cores=figures[0],
+            memory_mib=figures[1],
+            huge_mib=np.zeros(len(nodes)),
+            fixed_cpu=figures[2],
+            fixed_mib=figures[3],
+            jobs=np.array([max(self._job_counts[n.name], n.busy) if n else 0 for n in nodes], np.int64),
+            closed=np.array([bool(node and node.closed) for node in nodes], np.bool_),
+            runs_powerd=np.array([bool(node and node.is_this_machine) for node in nodes], np.bool_),
+            services=(frozenset(),) * len(nodes),
+            problems=problems,
+            resting=frozenset(row for row, node in rows if node.resting),
+            waking=frozenset(row for row, node in rows if node.waking),
+        )
+
+    def _return_to_service(self, node: SlurmNode, deadline: float) -> None:
+        if node.out_of_service:
+            self._update(node.name, "RESUME" if "down" in node.states else "UNDRAIN", deadline)
+
+    def _node(self, host: str, deadline: float) -> SlurmNode:
+        return node_named(self._slurm, host, time.monotonic(), deadline)
+
+    def _conf(self, deadline: float) -> SlurmConf:
+        try:
+            return self._slurm.ask(read_conf, time.monotonic() - _CONF_TICKS * self._settings.interval, deadline)
+        except PlatformError:
+            self._slurm.forget(read_conf)
+            raise
+
+    def _update(self, host: str, state: str, deadline: float, reason: str | None = None) -> None:
+        if self._read_only:
+            raise PlatformError(f"{host} was not changed: this connection to Slurm is read-only")
+        self._slurm.update(host, state, deadline, reason)
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._settings.timeouts.read

@@ -1,0 +1,103 @@
+"""Plans the pending jobs on the cluster's nodes, to learn which nodes must be up and when."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from powerd.cluster.bookings import Booking
+from powerd.jobs.model import Node, Option, Task
+from powerd.jobs.planner import plan_tasks
+from powerd.platforms.slurm.jobs import SlurmJob
+from powerd.platforms.slurm.nodes import NodeType, SlurmNode
+
+# As Slurm's own backfill does, look only so far down the queue and so far ahead.
+_MOST_TASKS = 500
+_HORIZON = 86400.0
+
+
+@dataclass
+class _Bundle:
+    """One job, or small ones that together fill at most a node."""
+
+    job: SlurmJob
+    types: tuple[NodeType, ...]
+    release: float
+    seconds: float
+    share: float
+
+
+def queue_bookings(jobs: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], now: float, boot: float) -> list[Booking]:
+    """A booking by name for each planned job, in order of priority. `boot` is how long a sleeping node takes."""
+    pending = sorted((job for job in jobs if job.wants_nodes), key=lambda job: -job.priority)
+    if not pending:
+        return []
+    free_in = _free_in(jobs, nodes.values(), now, boot)
+    # The planner gives ties to the earlier option, so GPUs and large memory are left for the jobs that need them.
+    types = sorted({nodes[name].type for name in free_in}, key=lambda t: (t.gpus, t.memory_mib, sorted(t.partitions)))
+    resource = {node_type: str(number) for number, node_type in enumerate(types)}
+    bundles = list(islice(_bundles((job for job in pending if not job.required_nodes), types, now), _MOST_TASKS))
+    tasks = [
+        Task(
+            str(number),
+            tuple(Option(resource[t], bundle.job.nodes_needed(t), 1, bundle.seconds) for t in bundle.types),
+            release=bundle.release,
+        )
+        for number, bundle in enumerate(bundles)
+    ]
+    usable = [
+        Node(name, resource[nodes[name].type], 1, wait, asleep=not (nodes[name].up or nodes[name].waking))
+        for name, wait in free_in.items()
+    ]
+    planned = [
+        (bundles[int(slot.task)].job, slot.nodes, slot.start, slot.finish)
+        for slot in plan_tasks(tasks, usable, "in-order").slots
+    ]
+    for job in islice((job for job in pending if job.required_nodes), _MOST_TASKS):
+        if all(name in free_in for name in job.required_nodes):
+            start = max(job.eligible - now, *(free_in[name] for name in job.required_nodes))
+            planned.append((job, job.required_nodes, start, start + min(job.limit, _HORIZON)))
+    return [
+        Booking(f"job {job.id}", now + start, now + finish, named_hosts=names)
+        for job, names, start, finish in planned
+        if start < _HORIZON
+    ]
+
+
+def _free_in(jobs: Iterable[SlurmJob], nodes: Collection[SlurmNode], now: float, boot: float) -> dict[str, float]:
+    """How soon each node that is open to any job can start one."""
+    free_in = {
+        node.name: 0.0 if node.up else boot
+        for node in nodes
+        if not (node.closed or node.failed_to_wake or "reserved" in node.states)
+        and (node.up or node.waking or not node.states.isdisjoint({"powered_down", "powering_down"}))
+    }
+    for job in jobs:
+        if not job.ended:
+            # A job without a limit may end at any moment, but a node that is asleep is the surer choice.
+            left = job.end - now if job.end < math.inf else boot + 1
+            for name in job.nodes:
+                if name in free_in:
+                    free_in[name] = max(free_in[name], left)
+    return free_in
+
+
+def _bundles(pending: Iterable[SlurmJob], types: Sequence[NodeType], now: float) -> Iterator[_Bundle]:
+    """The planner gives a task whole nodes, so small jobs that can start together are packed first."""
+    filling: dict[tuple[tuple[NodeType, ...], float], _Bundle] = {}
+    for job in pending:
+        fitting = tuple(node_type for node_type in types if job.runs_on(node_type))
+        release = max(0.0, job.eligible - now)
+        if not fitting or release >= _HORIZON:
+            continue
+        share = job.share(fitting[0]) if job.nodes_needed(fitting[0]) == 1 else 1.0
+        seconds = max(1.0, min(job.limit, _HORIZON))
+        for _ in range(job.copies):
+            bundle = filling.get((fitting, release))
+            if bundle and bundle.share + share <= 1 + 1e-9:
+                bundle.share, bundle.seconds = bundle.share + share, max(bundle.seconds, seconds)
+                continue
+            bundle = _Bundle(job, fitting, release, seconds, share)
+            if share < 1:
+                filling[fitting, release] = bundle
+            yield bundle

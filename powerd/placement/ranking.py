@@ -33,8 +33,8 @@ class Ranked:
     """Of going above `max_cpu`."""
     safe: bool
     """That risk is tolerated."""
-    caveat: Reason | None
-    """Why it ranks below others, whatever its score."""
+    reason: Reason
+    """How full it would be and, if so, why it ranks below others whatever its score."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,7 @@ def rank(layout: Layout, guest: Guest, scorers: Sequence[WeightedScorer]) -> Ran
             {name: float(part[index]) for name, part in parts.items()},
             float(choice.cpu_risk.risk[index]),
             bool(safe[index]),
-            _caveat(choice, index, float(extra[index])),
+            _describe(choice, index, _caveat(choice, index, float(extra[index]))),
         )
         for index in np.lexsort((-scores, ~roomy, extra, ~safe)).tolist()
     )
@@ -109,6 +109,12 @@ def _combine(choice: Choice, scorers: Sequence[WeightedScorer]) -> tuple[Floats,
             total += weight * scores
             weights += weight
     return total / (weights or 1.0), parts, abstained
+
+
+def _describe(choice: Choice, index: int, caveat: Reason | None) -> Reason:
+    text = "would use {cpu:.0%} of its CPU and {memory:.0%} of its memory" + ("; {caveat}" if caveat else "")
+    cpu, memory = choice.cpu_risk.mu[index], choice.memory_risk.mu[index]
+    return Reason(caveat.code if caveat else "fits", text, cpu=cpu, memory=memory, caveat=caveat)
 
 
 def _caveat(choice: Choice, index: int, extra: float) -> Reason | None:

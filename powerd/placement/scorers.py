@@ -62,7 +62,7 @@ class Interference:
         arriving = np.flatnonzero((layout.destination != vms.host) & (layout.destination != NOWHERE)).tolist()
         running = (vm for vm in arriving if vms.active[vm] or vms.waiting[vm])
         placed = [(names[layout.destination[vm]], settings.profile_for(vms.names[vm])) for vm in running]
-        placed += [(hold.named_hosts[0], None) for hold in open_holds(situation)]
+        placed += [(hold.named_hosts[0], hold.profile) for hold in open_holds(situation)]
         candidates = [names[host] for host in choice.hosts.tolist()]
         return rank_hosts(settings, situation.outlook.counters, candidates, situation.now, placed)
 

@@ -1,0 +1,141 @@
+"""`powerd place`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings
+from powerd.cli.output import print_json, print_table
+from powerd.cluster.reasons import printable, size
+from powerd.errors import BadInputError, PowerdError
+from powerd.spelling import suggest
+
+if TYPE_CHECKING:
+    from powerd.control.placing import Finding
+    from powerd.settings.root import Settings
+
+app = typer.Typer(add_completion=False)
+
+_MOST_VCPUS = 65536
+_MOST_MIB = 1024**3
+
+
+@app.command()
+def place(
+    context: typer.Context,
+    vcpus: Annotated[int, typer.Option(min=1, max=_MOST_VCPUS, metavar="N", help="The new VM's vCPUs.")],
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="Its memory, as in 8G. A bare number is MiB.")],
+    profile: Annotated[str | None, typer.Option(help="Its profile under placement.interference.")] = None,
+    name: Annotated[str, typer.Option(help="Its name, for the affinity rules.", show_default=False)] = "",
+    huge_pages: Annotated[bool, typer.Option("--huge-pages", help="Its memory comes from huge pages.")] = False,
+    pool: Annotated[str | None, typer.Option(help="The pool, if there are several.")] = None,
+    wake: Annotated[
+        bool, typer.Option("--wake", help="Wake a host if none has room, hold the room, and print only the URI.")
+    ] = False,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Rank hosts for a new VM. With --wake it feeds `virt-install --connect`, and acts in dry-run too."""
+    from powerd.control.placing import Wanted, find_room, take_room
+
+    mib = _mib(memory)
+    settings = cluster_settings(context, overrides)
+    wanted, pool = Wanted(vcpus, mib, name, huge_pages, _profile(settings, profile, name)), _pool(settings, pool)
+    if wake:
+        found, held_until = take_room(settings, pool, wanted, context.obj.config or DEFAULT_CONFIG, _tell)
+    else:
+        found, held_until = find_room(settings, pool, wanted), None
+    answer = _answer(found, wake) | {"pool": pool, "held_until": held_until}
+    if as_json:
+        print_json(answer)
+    elif not wake:
+        _print_ranking(answer)
+    elif answer["host"]:
+        print(answer["uri"])
+    else:
+        for entry in answer["rejected"]:
+            _tell(f"{entry['host']}: {entry['reason']}")
+    if not answer["host"]:
+        who = "no running host" if answer["would_wake"] else "no host that is running or that powerd can wake"
+        raise PowerdError(f"{who} has room for {vcpus} vCPU{'s' * (vcpus > 1)} and {size(mib)}")
+
+
+def _mib(memory: str) -> float:
+    from powerd.settings.units import parse_mib
+
+    try:
+        mib = parse_mib(memory)
+    except ValueError as error:
+        raise BadInputError(f"--memory: {error}") from None
+    if not 1 <= mib <= _MOST_MIB:
+        raise BadInputError(f"--memory must be between 1 MiB and {size(_MOST_MIB)}")
+    return mib
+
+
+def _profile(settings: "Settings", profile: str | None, name: str) -> str | None:
+    interference = settings.placement.interference
+    if profile is None:
+        return interference.profile_for(name) if interference and name else None
+    if not (interference and interference.profiles):
+        raise BadInputError("--profile: there are no profiles under placement.interference.profiles")
+    if profile not in interference.profiles:
+        raise BadInputError(f"there is no profile {profile!r}; {suggest(profile, interference.profiles)}")
+    return profile
+
+
+def _pool(settings: "Settings", pool: str | None) -> str:
+    pools = sorted({host.pool for host in settings.hosts if host.uri})
+    if not pools:
+        raise BadInputError("no host has a `uri`, so there is nowhere to start a VM")
+    if pool is None and len(pools) > 1:
+        raise BadInputError(f"choose a pool with --pool: {', '.join(pools)}")
+    if pool is not None and pool not in pools:
+        raise BadInputError(f"there is no pool of VM hosts named {pool!r}; {suggest(pool, pools)}")
+    return pool or pools[0]
+
+
+def _answer(found: "Finding", woken: bool) -> dict[str, Any]:
+    settings, ranking, to_wake = found.situation.settings, found.advice.ranking, found.advice.to_wake
+    hosts, zone = settings.hosts, settings.zone
+    best = found.host if woken else next((entry.host for entry in ranking.ranked), None)
+    return {
+        "host": None if best is None else hosts[best].name,
+        "uri": None if best is None else hosts[best].uri,
+        "woke" if woken else "would_wake": None if to_wake is None else hosts[to_wake].name,
+        "would_wake" if woken else "woke": None,
+        "ranked": [
+            {
+                "host": hosts[entry.host].name,
+                "uri": hosts[entry.host].uri,
+                "score": entry.score,
+                "scores": entry.parts,
+                "overload_risk": entry.risk,
+                "reason": entry.reason.words(zone),
+            }
+            for entry in ranking.ranked
+        ],
+        "rejected": [
+            {"host": hosts[host].name, "code": why.code, "reason": why.words(zone)}
+            for host, why in ranking.rejected.items()
+        ],
+        "abstained": {scorer: why.words(zone) for scorer, why in ranking.abstained.items()},
+    }
+
+
+def _print_ranking(answer: dict[str, Any]) -> None:
+    scorers = list(answer["ranked"][0]["scores"]) if answer["ranked"] else []
+    rows = [
+        [number, entry["host"], *(f"{x:.2f}" for x in (entry["score"], *entry["scores"].values())), entry["reason"]]
+        for number, entry in enumerate(answer["ranked"], 1)
+    ]
+    rows += [["-", entry["host"], *"-" * (1 + len(scorers)), entry["reason"]] for entry in answer["rejected"]]
+    print_table([">RANK", "HOST", ">SCORE", *(f">{scorer.upper()}" for scorer in scorers), "WHY"], rows)
+    for scorer, why in answer["abstained"].items():
+        print(printable(f"The {scorer} scorer abstains: {why}"))
+    if answer["would_wake"]:
+        print(printable(f"With --wake, powerd would wake {answer['would_wake']} for it."))
+
+
+def _tell(news: str) -> None:
+    print(f"powerd: {printable(news)}", file=sys.stderr, flush=True)

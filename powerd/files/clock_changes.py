@@ -16,7 +16,7 @@ def from_wall_clock(
 ) -> Floats:
     """Epoch seconds for the rows that are `local`. The order of the rows tells the two passes of a repeated hour."""
     if (fixed := zone.utcoffset(None)) is not None:
-        return wall - fixed.total_seconds() * np.asarray(local)
+        return wall - np.where(local, fixed.total_seconds(), 0.0)
     quarters, quarter = np.unique(wall // _QUARTER, return_inverse=True)
     before, after = (_offsets(quarters, zone, fold)[quarter] * local for fold in (0, 1))
     if (skipped := before < after).any():

@@ -119,7 +119,7 @@ def _parse(
         try:
             if not _WRITTEN[mark].fullmatch(text):
                 raise ValueError(text)
-            values[code] *= float(text.translate(_TO_PYTHON[mark]))
+            values[code] = values.item(code) * float(text.translate(_TO_PYTHON[mark]))
         except ValueError:
             problem = f"is not a number with a decimal {mark}; write all of the column's figures one way"
             raise table.cell_error(index, column.first_row(code), problem) from None

@@ -56,7 +56,7 @@ def queried_history(
 
     check_steps(end - start, step)
     mib = MEBIBYTES[memory_unit(units.memory_unit or "bytes")]
-    times = np.arange(math.ceil(start / step), math.floor(end / step)) * float(step)
+    times = np.arange(math.ceil(start / step), math.floor(end / step), dtype=np.float64) * step
     with closing(Prometheus(url, os.environ)) as server:
 
         def ask(query: str) -> Floats:

@@ -33,7 +33,7 @@ def resample(trace: TotalsTrace, step: float) -> TotalsTrace:
     def means(values: Floats) -> Floats:
         known = np.bincount(piece_of, share * ~np.isnan(values[row]))
         total = np.bincount(piece_of, share * np.nan_to_num(values[row]))
-        return np.divide(total, known, out=np.full(len(numbers), np.nan), where=known >= 0.5)
+        return total / np.where(known >= 0.5, known, np.nan)
 
     cpu = means(trace.cpu)
     sizes = (None if size is None else means(size) for size in (trace.vcpus, trace.memory_mib))

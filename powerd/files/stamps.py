@@ -128,6 +128,8 @@ def _from_counts(table: Table, index: int, column: Texts | Figures) -> tuple[Flo
     if 20_000 < counts.min() <= counts.max() < 80_000 and np.diff(np.unique(counts)).min(initial=2) <= 1:
         return np.round((counts - _SPREADSHEET_DAY_OF_1970) * 86400), True
     if counts.min() < _EARLIEST_EPOCH:
+        if np.diff(np.unique(counts)).max(initial=0) > 10 * _EARLIEST_EPOCH:
+            raise table.cell_error(index, int(counts.argmin()), "is decades before the other times; remove the row")
         unit = re.findall(r"[^\W_]+", table.header[index].lower())[-1:]
         return counts * _ELAPSED_UNITS.get("".join(unit), 1), False
     return counts / np.select([counts >= 1e17, counts >= 1e14, counts >= 1e11], [1e9, 1e6, 1e3], 1), False

@@ -22,4 +22,5 @@ def slots(times: Floats, step: float) -> Ints:
     phases = np.sort(times % step)
     spaces = np.diff(phases, append=phases[0] + step)
     widest = spaces.argmax()
-    return np.floor((times - phases[widest] - spaces[widest] / 2) / step).astype(np.int64)
+    cut = float(phases[widest] + spaces[widest] / 2)
+    return np.floor((times - cut) / step).astype(np.int64)

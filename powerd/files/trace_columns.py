@@ -1,5 +1,6 @@
 """Which column of a trace is which, and in what unit."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,9 @@ from powerd.files.table import Table, Texts, plain
 
 _TIME = ("timestamp", "datetime", "date", "time", "ts", "epoch", "timestamp utc", "time utc", "__index_level_0__")
 _VM = ("vm", "vm name", "vm id", "virtual machine", "domain", "guest")
+_SERIES = ("host", "hostname", "instance", "node", "server", "name", "series", "metric", "pool", "cluster")
+_CPU_IN_USE = re.compile(r"(?=.*cpu).*(usage|used|demand|load|util|%)")
+_NOT_DEMAND = re.compile(r"mem|idle|free|watt|capacity")
 _VCPUS = ("vcpus", "vcpu")
 MEMORY_NAMES = tuple(
     f"{name} {unit}"
@@ -50,11 +54,25 @@ def find_layout(table: Table, columns: TraceColumns) -> Layout:
     if time is None:
         raise table.error(f"no column is called 'timestamp'; name one of {table.listed()} with --time-column")
     vm, vcpus, memory = find(columns.vm, _VM), find(columns.vcpus, _VCPUS), find(columns.memory, MEMORY_NAMES)
+    if vm is None:
+        _refuse_several_series(table)
     taken = (time, vm, vcpus, memory, table.find("time"))
     others = [index for index, title in enumerate(table.header) if title and index not in taken]
     if memory is not None and not columns.memory and title_unit(table.header[memory]) == "%":
         memory = None  # a share in use says nothing about sizes
     return Layout(time, _cpu_columns(table, columns.cpu, others), vm, vcpus, memory)
+
+
+def _refuse_several_series(table: Table) -> None:
+    """Rows of several hosts would pass for one series, and be averaged where they should be added."""
+    for index, title in enumerate(table.header):
+        if plain(title) in _SERIES and isinstance(column := table.column(index), Texts):
+            names = set(filter(None, column.distinct))
+            if len(names) > 1:
+                raise table.error(
+                    f"the rows are of {len(names):,} different series; keep one, or give --vm-column {title!r} to "
+                    "take each for a VM and add them up"
+                )
 
 
 def _cpu_columns(table: Table, asked: str | None, others: list[int]) -> list[int]:
@@ -66,8 +84,9 @@ def _cpu_columns(table: Table, asked: str | None, others: list[int]) -> list[int
         return [table.named(asked)]
     if (usual := table.find("cpu")) is not None:
         return [usual]
-    likely = [index for index in others if "cpu" in plain(table.header[index])] or others
-    if len(likely) == 1 and "mem" not in plain(table.header[likely[0]]):
+    likely = [index for index in others if _CPU_IN_USE.match(plain(table.header[index]))]
+    likely = likely or [index for index in others if not _holds_only_words(table, index)] or others
+    if len(likely) == 1 and not _NOT_DEMAND.search(re.sub(r"\{.*\}", "", table.header[likely[0]].lower())):
         return likely
     if not others:
         raise table.error(f"there is no column 'cpu' beside {table.listed()}")
@@ -75,6 +94,11 @@ def _cpu_columns(table: Table, asked: str | None, others: list[int]) -> list[int
         f"no column is called 'cpu'; name one of {table.listed()} with --cpu-column, or add up several with a "
         "pattern such as --cpu-column '*'"
     )
+
+
+def _holds_only_words(table: Table, index: int) -> bool:
+    column = table.column(index)
+    return isinstance(column, Texts) and all(text[:1].isalpha() or not text for text in column.distinct)
 
 
 def read_demand(table: Table, layout: Layout, columns: TraceColumns) -> tuple[Floats, Floats | None, Floats | None]:

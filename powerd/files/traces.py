@@ -36,8 +36,7 @@ def _read_totals(table: Table, layout: Layout, columns: TraceColumns, zone: tzin
     cpu, vcpus, memory = figures = read_demand(table, layout, columns)
     rows = np.flatnonzero(~np.isnan(cpu))
     advice = (
-        "remove one; or, if the rows are of several VMs, name their column with --vm-column; or, if the clocks went "
-        "back, name the zone with --set timezone=Area/City"
+        "remove one, or name a column of VMs with --vm-column, or the zone of a clock change with --set timezone=..."
     )
     rows = _without_repeats(table, rows[np.argsort(stamps[rows], kind="stable")], stamps, figures, advice)
     if len(rows) < 2:

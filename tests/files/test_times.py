@@ -75,6 +75,7 @@ def test_midnight_or_an_option_tells_day_from_month(read):
         (["1.71042E+12", "1.71042E+12"], "rounded by a spreadsheet"),
         (["2024-02-30 00:00", "2024-03-01 00:00"], "line 2.* is not a time"),
         (["2024-03-14 12:00", ""], "line 3.* is not a time"),
+        ([NOON, 0, NOON + 300], "line 3.* decades before"),
         ([NOON, ""], "line 3.* is not a time"),
         (["2024-03-14 12:00", "9999-01-01 00:00"], "line 3.* between 1970 and 2200"),
         (["2024-03-14 12:00 PST", "2024-03-14 12:05 PST"], "PST is not the time in Europe/Berlin"),

@@ -30,6 +30,7 @@ FORMS = {
     "Grafana formatted": f'\ufeffsep=,\r\n"Time","Value"\r\n{A},1.2345 K\r\n{B},7\r\n{C},0.250\r\n',
     "Grafana by rows": f"Series;Time;cpu\nall;{A};1234.5\nall;{B};7\nall;{C};0.25\nall;2024-03-14T10:15:00Z;null",
     "date and time apart": "Date,Time,cpu\n14/03/2024,10:00,1234.5\n14/03/2024,10:05,7\n14/03/2024,10:10,0.25",
+    "remarks": f"timestamp,value,Remarks\n{A},1234.5,checked\n{B},7,\n{C},0.25,see note 2",
     "a share of memory": f"timestamp,cpu,Memory (%)\n{A},1234.5,50\n{B},7,50\n{C},0.25,50",
 }
 
@@ -66,6 +67,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
         (f"timestamp,memory_mib\n{A},1\n{B},1", "no column 'cpu'"),
         (f'timestamp,cpu,note\n{A},1,"oops\n{B},1,\n{C},1,', "line 2: a quotation mark"),
         (f"{A},1\n{B},2", "no header"),
+        (f"timestamp,host,cpu\n{A},a,1\n{B},b,1", "2 different series.*--vm-column 'host'"),
+        (f"timestamp,CPU cores,usage\n{A},8,1\n{B},8,1", "--cpu-column"),
+        (f"timestamp,cpu_idle\n{A},8\n{B},8", "--cpu-column"),
         (f"timestamp,cpu\n{A},1", "two different times"),
         ("timestamp,cpu\n", "no rows"),
         ("\n \n", "is empty"),

@@ -29,7 +29,9 @@ class Capacity:
     keep_mib: float
     until: float
     confidence: float
-    """The estimated chance, for each step up to `until`, that demand is at most `cores`."""
+    """The estimated chance that demand stays at or under `cores` until then."""
+    keep_confidence: float | None = None
+    """The same for `keep_cores`, if it is known."""
 
 
 @dataclass(frozen=True, eq=False)

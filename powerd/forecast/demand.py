@@ -1,72 +1,149 @@
-"""The online forecaster of one pool's demand."""
+"""The online forecaster of one pool's demand. The daemon, `simulate` and `backtest` all use it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from functools import partial
 
-import numpy as np
-
-from powerd.cluster.columns import Floats
 from powerd.cluster.demand import Bands, Capacity, DemandOutlook
 from powerd.cluster.records import Sample
+from powerd.forecast.blend import Blend
+from powerd.forecast.capacity import CapacityPolicy, lead_steps, margin_factor, wear_steps
+from powerd.forecast.prediction import FORECAST, HIGH95, Model, Prediction, horizons_for
+from powerd.forecast.recent import Recent
+from powerd.forecast.simple import MEMORY, SimpleSmoothing
+from powerd.forecast.smoother import DAY, WEEK
 from powerd.settings.root import Settings
 
-_KEPT = 4096
-_ALPHA = 0.5
+_MOST_HISTORY = 40_000
+_REPLAYED = 4032
+"""Of the history at start-up, this many of the latest samples are predicted again; older ones only feed the seasons."""
+_STEPS_BETWEEN_REFITS = 4
+_LEAST_SHOWN = 12
+_LEAST_RECENT = 288
+_LOAD, _MEMORY = range(2)
+
+
+def _run_all(jobs: Mapping[int, Callable[[], object]]) -> dict[int, object]:
+    return {series: job() for series, job in jobs.items()}
 
 
 class DemandForecaster:
     def __init__(self, settings: Settings, lead_seconds: float) -> None:
-        self._step = settings.forecast.step
+        self._step = step = settings.forecast.step
+        self._zone = settings.zone
         self._follows_cpu = settings.forecast.follow == "cpu"
-        self.history_seconds = _KEPT * self._step
-        self._rows = np.zeros((5, 2 * _KEPT))  # time, load, memory and the two errors
-        self._count = self._end = 0
-        self._level = np.zeros(2)
-        self._spread = np.zeros(2)
+        self._margin = margin_factor(settings.policy.risk)
+        self._lead = lead_steps(lead_seconds, step)
+        horizons = horizons_for(self._lead)
+        simple = settings.forecast.model == "simple"
+        self._models: list[Model] = [SimpleSmoothing(horizons) if simple else Blend(step, horizons) for _ in range(2)]
+        self._policy = CapacityPolicy(settings, self._lead)
+        self._recent = Recent(3, max(_LEAST_RECENT, math.ceil(DAY / step)))
+        self._memory: Prediction | None = None
+        self._last_mib: float | None = None
+        self._count = self._index = self._next_refit = 0
+        self._time = -math.inf
+        self.prediction: Prediction | None = None
+        """Of the load, from the newest sample."""
+        self.problem: str | None = None
+        self.history_seconds = min(_MOST_HISTORY * step, max(MEMORY * step, 4 * WEEK))
+
+    @property
+    def model(self) -> str:
+        return self._models[_LOAD].name
 
     def warm(self, samples: Iterable[Sample]) -> None:
-        for sample in samples:
+        """Learns from stored history, oldest first. It fits as it goes, which can take a few seconds."""
+        history = list(samples)[-_MOST_HISTORY:]
+        for sample in history[:-_REPLAYED]:
+            for series, value in enumerate(self._take(sample)):
+                self._models[series].remember(self._index, self._local_time(), value)
+        for sample in history[-_REPLAYED:]:
             self.add(sample)
+            self.refit_now()
 
     def add(self, sample: Sample) -> None:
-        if self._count and sample.time <= self._rows[0, self._end - 1]:
+        if not (values := self._take(sample)):
             return
-        if self._end == 2 * _KEPT:
-            self._rows, self._end = np.roll(self._rows, _KEPT, axis=1), _KEPT
-        values = np.array([sample.cpu if self._follows_cpu else sample.vcpus, sample.memory_mib])
-        error = values - self._level if self._count else np.zeros(2)
-        self._level = values - (1 - _ALPHA) * error
-        self._spread += 0.05 * (error**2 - self._spread)
-        self._rows[:, self._end] = sample.time, *values, *error
-        self._count += 1
-        self._end += 1
+        time = self._local_time()
+        self.prediction = self._models[_LOAD].add(self._index, time, values[_LOAD])
+        self._policy.add(self._index, values[_LOAD], self.prediction, self._lead)
+        self._memory = self._models[_MEMORY].add(self._index, time, values[_MEMORY]) if values[_MEMORY:] else None
 
     def refit_due(self) -> Callable[[], object] | None:
-        return None
+        """A job that shares nothing with the forecaster. Give `adopt` what it returns or raises."""
+        if self._count < self._next_refit:
+            return None
+        self._next_refit = self._count + _STEPS_BETWEEN_REFITS
+        jobs = {series: job for series, model in enumerate(self._models) if (job := model.refit_due())}
+        return partial(_run_all, jobs) if jobs else None
 
     def adopt(self, result: object) -> None:
-        """Takes what a refit returned or raised."""
+        """After a failure the models carry on as they were, and the refit is soon due again."""
+        if not isinstance(result, dict):
+            self.problem = f"the last fit failed: {str(result) or type(result).__name__}"
+            return
+        self.problem = None
+        for series, refit in result.items():
+            self._models[series].adopt(refit)
+
+    def refit_now(self) -> None:
+        """Runs a refit that is due in this thread."""
+        if job := self.refit_due():
+            try:
+                result = job()
+            except Exception as error:
+                result = error
+            self.adopt(result)
 
     def outlook(self, lead_seconds: float, host_cores: float) -> DemandOutlook:
-        times, load, memory = self._rows[:3, : self._end]
-        if not self._count:
-            return DemandOutlook(0, 0.0, "none", None, None, None, times, load, memory)
-        newest = times[-1] + self._step
-        steps = math.ceil(lead_seconds / self._step) + 1
-        widening = np.sqrt(1 + _ALPHA**2 * np.arange(steps))
-        cpu, mib = (_bands(newest, self._level[i], math.sqrt(self._spread[i]) * widening) for i in range(2))
-        cores, memory_mib = float(cpu.high95[-1]), float(mib.high95[-1])
-        hold = slice(-10 * steps, None)
-        capacity = Capacity(
-            cores,
-            max(cores, float(load[hold].max())),
-            memory_mib,
-            max(memory_mib, float(memory[hold].max())),
-            newest + steps * self._step,
-            0.95,
-        )
-        return DemandOutlook(self._count, newest, "simple smoothing", None, cpu, mib, times, load, memory, capacity)
+        times, loads, mibs = self._recent.rows
+        if self.prediction is None:
+            return DemandOutlook(0, 0.0, "none yet", self.problem, None, None, times, loads, mibs)
+        if (lead := lead_steps(lead_seconds, self._step)) != self._lead:
+            self._lead = lead
+            self._policy.look_ahead(self.prediction, lead)
+        newest = self._time + self._step
+        cores, keep_cores = self._policy.levels(lead, host_cores)
+        until = newest + lead * self._step
+        chance = self._policy.chance
+        capacity = Capacity(cores, keep_cores, *self._memory_levels(), until, chance(cores), chance(keep_cores))
+        cpu, memory = self._bands(self.prediction, newest), self._memory and self._bands(self._memory, newest)
+        return DemandOutlook(self._count, newest, self.model, self.problem, cpu, memory, times, loads, mibs, capacity)
 
+    def _take(self, sample: Sample) -> tuple[float, ...]:
+        """Records a sample, and returns its load and, if known, its memory. Nothing if it is of no use."""
+        load, mib = sample.cpu if self._follows_cpu else sample.vcpus, sample.memory_mib
+        elapsed = (sample.time - self._time) / self._step
+        if not (math.isfinite(load) and elapsed > 0.5):
+            return ()
+        self._index += round(elapsed) if self._count else 0
+        self._time = sample.time
+        self._count += 1
+        # A pool that has never used memory, as in a trace of CPU alone, needs no forecast of it.
+        known = math.isfinite(mib) and (mib > 0 or bool(self._last_mib))
+        if math.isfinite(mib):
+            if self._last_mib is None:
+                self._recent.rows[2] = mib
+            self._last_mib = mib
+        self._recent.add(sample.time, load, self._last_mib or 0.0)
+        return (load, mib) if known else (load,)
 
-def _bands(start: float, level: float, deviation: Floats) -> Bands:
-    return Bands(start, *(np.maximum(level + z * deviation, 0) for z in (0, -1.281552, 1.281552, -1.959964, 1.959964)))
+    def _local_time(self) -> float:
+        middle = self._time + self._step / 2
+        offset = datetime.fromtimestamp(middle, self._zone).utcoffset()
+        return middle + (offset.total_seconds() if offset else 0.0)
+
+    def _memory_levels(self) -> tuple[float, float]:
+        """Memory cannot be shared out when short, so it follows its band and holds its recent peak."""
+        if self._memory is None:
+            return 0.0, 0.0
+        forecast, high = self._memory.first(self._lead + wear_steps(self._lead))[[FORECAST, HIGH95]]
+        tops = (forecast + self._margin * (high - forecast)).tolist()
+        peak = float(self._recent.rows[2, -2 * wear_steps(self._lead) :].max())
+        return max(0.0, *tops[: self._lead]), max(peak, *tops)
+
+    def _bands(self, prediction: Prediction, start: float) -> Bands:
+        forecast, high80, high95, low80, low95 = prediction.first(max(_LEAST_SHOWN, 2 * self._lead))
+        return Bands(start, forecast, low80, high80, low95, high95)

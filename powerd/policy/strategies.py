@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from powerd.cluster.columns import Floats
+from powerd.cluster.demand import Capacity
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.policy.need import Need
@@ -25,22 +26,12 @@ class FollowForecast:
             everything = float(situation.usable_cores.sum())
             reason = Reason("no_forecast", "{load:n} cores in use and no forecast yet", load=load)
             return Need(load, max(load, everything), mib, mib, reason)
-        if load > capacity.cores:
-            reason = Reason("above_forecast", "{load:n} cores in use, more than was forecast", load=load)
-        else:
-            reason = Reason(
-                "forecast",
-                "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
-                cores=_round_up(capacity.cores),
-                until=capacity.until,
-                confidence=math.floor(100 * capacity.confidence) / 100,
-            )
         return Need(
             max(load, capacity.cores),
             max(load, capacity.keep_cores),
             max(mib, capacity.memory_mib),
             max(mib, capacity.keep_mib),
-            reason,
+            _forecast_reason(situation, capacity),
         )
 
 
@@ -96,6 +87,22 @@ class AlwaysOn:
         mib = max(situation.snapshot.demand[2], float(situation.usable_mib.sum()))
         reason = Reason("always_on", "the always-on strategy wants every host on")
         return Need(cores, cores, mib, mib, reason, consolidate=False)
+
+
+def _forecast_reason(situation: Situation, capacity: Capacity) -> Reason:
+    """Names the level that decides: the one to keep while more is on, and otherwise the one to wake for."""
+    cores, confidence = capacity.cores, capacity.confidence
+    if capacity.keep_confidence is not None and situation.usable_cores @ situation.staying >= capacity.keep_cores:
+        cores, confidence = capacity.keep_cores, capacity.keep_confidence
+    if situation.load > cores:
+        return Reason("in_use", "{load:n} cores in use, which is more than the forecast asks for", load=situation.load)
+    return Reason(
+        "forecast",
+        "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
+        cores=_round_up(cores),
+        until=capacity.until,
+        confidence=math.floor(100 * confidence) / 100,
+    )
 
 
 def _present_demand(situation: Situation, reason: Reason, empty_hosts: int) -> Need:

@@ -1,0 +1,118 @@
+"""The default model: Holt-Winters models blended, and their bands calibrated, on recent out-of-sample errors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, Ints
+from powerd.forecast.calibration import Calibration
+from powerd.forecast.ensemble import Ensemble
+from powerd.forecast.fitting import Fit, History, fit_holt_winters
+from powerd.forecast.prediction import CHANCES, FORECAST, Prediction
+from powerd.forecast.regression import OnlineRegression
+from powerd.forecast.signals import FIRST_WIDTH_WEIGHTS, Signals
+
+# Predictions are checked a block of steps at a time, which costs little more than checking one.
+_BLOCK, _EARLY_BLOCK, _EARLY_SAMPLES = 24, 4, 96
+_LONG_GAP = 12
+_NOTABLE_INFLUENCE = 0.25
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    members: Mapping[int, Fit]
+    widths: Floats | None
+
+
+def _refit(histories: Mapping[int, History], fit_widths: Callable[[], Floats] | None) -> Refit:
+    members = {number: fit_holt_winters(history) for number, history in histories.items()}
+    return Refit(members, fit_widths() if fit_widths else None)
+
+
+class Blend:
+    """Each horizon has weights of its own."""
+
+    def __init__(self, step: float, horizons: Ints) -> None:
+        self._horizons = horizons
+        self._ensemble = Ensemble(step, horizons)
+        self._signals = Signals(self._ensemble, step, horizons)
+        self._regression = OnlineRegression(len(horizons), self._signals.centre_count)
+        self._calibration = Calibration(len(horizons))
+        # A prediction's record: centre signals, width signals, its rows, and the usual error at the time.
+        centre, width, rows = np.cumsum([self._signals.centre_count, len(FIRST_WIDTH_WEIGHTS), len(CHANCES)]).tolist()
+        self._centre, self._width, self._rows = slice(centre), slice(centre, width), slice(width, rows)
+        self._records = np.zeros((horizons[-1] + _BLOCK + _LONG_GAP, rows + 1, len(horizons)))
+        self._made_at = np.full(len(self._records), np.iinfo(np.int64).min)
+        self._unchecked: list[tuple[int, float]] = []
+        self._index: int | None = None
+        self._predictions = 0
+        self._expected: float | None = None
+        self.name = self._describe()
+
+    def remember(self, index: int, time: float, value: float) -> None:
+        if self._index is None or index - self._index > _LONG_GAP:
+            self._expected = None
+            for member in self._ensemble.members:
+                member.restart(time, value)
+        self._index = index
+        for member in self._ensemble.members:
+            member.add(time, value)
+
+    def add(self, index: int, time: float, value: float) -> Prediction:
+        self.remember(index, time, value)
+        if self._expected is None:
+            self._signals.restart(value)
+        error = self._signals.usual_error if self._expected is None else abs(value - self._expected)
+        self._signals.add(time, value, error)
+        self._unchecked.append((index, value))
+        if index - self._unchecked[0][0] + 1 >= (_BLOCK if self._predictions >= _EARLY_SAMPLES else _EARLY_BLOCK):
+            self._learn()
+        return self._predict(index)
+
+    def refit_due(self) -> Callable[[], Refit] | None:
+        histories, fit_widths = self._ensemble.due(), self._calibration.refit_due()
+        return partial(_refit, histories, fit_widths) if histories or fit_widths else None
+
+    def adopt(self, refit: Refit) -> None:
+        self._ensemble.adopt(refit.members)
+        if refit.widths is not None:
+            self._calibration.adopt(refit.widths)
+        self.name = self._describe()
+
+    def _predict(self, index: int) -> Prediction:
+        slot = index % len(self._records)
+        record, self._made_at[slot] = self._records[slot], index
+        centre, width, rows = record[self._centre], record[self._width], record[self._rows]
+        self._signals.write_centre(centre)
+        forecast = np.maximum(np.vecdot(centre.T, self._regression.weights) + self._ensemble.plain.level, 0.0)
+        self._signals.write_width(width, forecast, self._calibration.mean_error)
+        np.add(self._calibration.offsets(width), forecast, out=rows)
+        record[-1] = self._signals.usual_error
+        self._expected = forecast.item(0)
+        self._predictions += 1
+        return Prediction(self._horizons, np.maximum(rows, 0.0))
+
+    def _learn(self) -> None:
+        indices, values = np.array(self._unchecked).T
+        self._unchecked.clear()
+        origins = indices.astype(np.int64) - self._horizons[:, None]
+        slots = origins % len(self._records)
+        known = self._made_at[slots] == origins
+        records = self._records[slots, :, np.arange(len(self._horizons))[:, None]]  # [horizon, sample, row]
+        centre, rows = records[..., self._centre], np.moveaxis(records[..., self._rows], -1, 0)
+        self._calibration.learn(records[..., self._width], rows, values, known)
+
+        # The signals' own size is part of the unit, so that a jump after a calm spell cannot outweigh all else.
+        size = np.sqrt(np.vecdot(centre, centre) / centre.shape[-1])
+        unit = (records[..., -1] + self._calibration.mean_error[:, None] + 0.3 * size) / 2
+        per_unit = known / (unit + _ROUNDING * (1 + values))
+        self._regression.learn(centre * per_unit[..., None], (values - rows[FORECAST]) * per_unit)
+
+    def _describe(self) -> str:
+        members = zip(self._ensemble.seasonal, self._regression.influence(), strict=False)
+        names = dict.fromkeys(member.season.name for member, influence in members if influence > _NOTABLE_INFLUENCE)
+        *others, last = names or ["no"]
+        return f"Holt-Winters, {', '.join(others)} and {last} seasons" if others else f"Holt-Winters, {last} season"

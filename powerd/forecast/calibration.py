@@ -1,0 +1,83 @@
+"""Turns width signals into bands that hold as often as they claim."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, Mask
+from powerd.forecast.prediction import CHANCES, FORECAST, HIGH95, LOW95
+from powerd.forecast.signals import FIRST_WIDTH_WEIGHTS
+from powerd.forecast.widths import fit_widths
+
+# For each bound, in the order of a prediction's rows.
+_SIGNS = np.array([1.0, 1.0, -1.0, -1.0])
+_MISS_RATES = np.minimum(CHANCES, 1 - CHANCES)[1:]
+_FIRST_STRETCH = np.array([0.55, 1.0, 0.55, 1.0])
+_STRETCH_LIMITS = (0.05, 10.0)
+
+_NARROWEST = 0.1
+"""As a share of the width that the first weights give."""
+_ERROR_RATE = 0.003
+_BLOCKS_KEPT = 168
+_FIRST_FIT, _FIT_EVERY = 48, 432
+_ROUNDING = 1e-9
+
+
+class Calibration:
+    """Widths come from quantile regression. Each miss then stretches that bound, and each hit shrinks it a little."""
+
+    def __init__(self, horizons: int) -> None:
+        self.mean_error: Floats = np.zeros(horizons)
+        self._checked: Floats = np.zeros(horizons)
+        self._weights: Floats = np.tile(FIRST_WIDTH_WEIGHTS, (2, horizons, 1))
+        self._stretch: Floats = np.tile(_FIRST_STRETCH[:, None], horizons)
+        self._evidence: deque[Floats] = deque(maxlen=_BLOCKS_KEPT)
+        self._samples = 0
+        self._due = _FIRST_FIT
+        self._prepare()
+
+    def offsets(self, signals: Floats) -> Floats:
+        """From the forecast to each row of a prediction. Signals are [signal, horizon]."""
+        widths = np.vecdot(self._row_weights, signals.T)
+        offsets: Floats = np.maximum(widths, widths[FORECAST]) * self._row_factors
+        return offsets
+
+    def learn(self, signals: Floats, rows: Floats, values: Floats, known: Mask) -> None:
+        """Signals are [horizon, sample, signal], and the rows that were predicted [row, horizon, sample]."""
+        errors = (values - rows[FORECAST]) * known
+        self._samples += len(values)
+        self._evidence.append(np.concatenate([signals * known[..., None], errors[..., None]], axis=-1))
+        self._average(np.abs(errors).sum(axis=1), known.sum(axis=1))
+
+        # While demand is constant the band has no width, and its hits say nothing.
+        telling = known & (rows[HIGH95] - rows[LOW95] > _ROUNDING * (1 + values))
+        missed = (values - rows[1:]) * _SIGNS[:, None, None] > 0
+        surprise = ((missed - _MISS_RATES[:, None, None]) * telling).sum(axis=-1)
+        rate = min(0.04, max(0.012, 0.8 / math.sqrt(self._samples)))
+        self._stretch = np.clip(self._stretch * np.exp(rate * surprise), *_STRETCH_LIMITS)
+        self._stretch[::2] = np.minimum(self._stretch[::2], self._stretch[1::2])
+        self._prepare()
+
+    def refit_due(self) -> Callable[[], Floats] | None:
+        return partial(fit_widths, tuple(self._evidence), self._weights) if self._samples >= self._due else None
+
+    def adopt(self, weights: Floats) -> None:
+        self._weights = weights
+        self._due = self._samples + min(self._samples // 4, _FIT_EVERY)
+        self._prepare()
+
+    def _average(self, total: Floats, count: Floats) -> None:
+        self._checked += count
+        rate = np.maximum(_ERROR_RATE, 1 / np.maximum(self._checked, 1))
+        mean = self.mean_error + rate * (total - count * self.mean_error)
+        # A horizon that has not come true yet is no easier than a nearer one.
+        self.mean_error = np.where(self._checked > 0, mean, mean.max())
+
+    def _prepare(self) -> None:
+        """The forecast's own row needs no width, so it carries the narrowest that the others may have."""
+        narrowest = np.broadcast_to(_NARROWEST * FIRST_WIDTH_WEIGHTS, self._weights[:1].shape)
+        self._row_weights = np.concatenate([narrowest, self._weights.repeat(2, axis=0)])
+        self._row_factors = np.concatenate([np.zeros_like(self._stretch[:1]), _SIGNS[:, None] * self._stretch])

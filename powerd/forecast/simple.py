@@ -1,0 +1,51 @@
+"""Simple exponential smoothing with textbook bands, as R's HoltWinters gives with trend and season off."""
+
+import numpy as np
+
+from powerd.cluster.columns import Floats, Ints
+from powerd.forecast.prediction import Prediction
+
+MEMORY = 10_000
+"""Past this many samples, older errors fade."""
+
+# Falling, so that among rates that fit equally well the largest wins, as in R.
+_ALPHAS = np.linspace(1, 0, 2001)
+_NORMAL_SCORES = np.array([0.0, 1.2815515655446, 1.959963984540054, -1.2815515655446, -1.959963984540054])
+
+
+class SimpleSmoothing:
+    """Runs every smoothing rate side by side and follows the one with the least squared error, so it needs no fit."""
+
+    name = "simple exponential smoothing"
+
+    def __init__(self, horizons: Ints, alphas: Floats = _ALPHAS) -> None:
+        self._horizons, self._alphas = horizons, alphas
+        self._levels: Floats | None = None
+        self._sums = np.zeros((2, len(alphas)))  # of errors, and of their squares
+        self._errors = 0
+
+    def remember(self, index: int, time: float, value: float) -> None:
+        self.add(index, time, value)
+
+    def add(self, index: int, time: float, value: float) -> Prediction:
+        if self._levels is None:
+            self._levels = np.full(len(self._alphas), float(value))
+        else:
+            errors = value - self._levels
+            self._levels += self._alphas * errors
+            if self._errors < MEMORY:
+                self._errors += 1
+            else:
+                self._sums *= 1 - 1 / MEMORY
+            self._sums += errors, errors * errors
+        best = self._sums[1].argmin()
+        total, squares = self._sums[:, best]
+        variance = max(0.0, squares - total**2 / self._errors) / (self._errors - 1) if self._errors > 1 else 0.0
+        deviations = np.sqrt(variance * (1 + (self._horizons - 1) * self._alphas[best] ** 2))
+        return Prediction(self._horizons, self._levels[best] + _NORMAL_SCORES[:, None] * deviations)
+
+    def refit_due(self) -> None:
+        return None
+
+    def adopt(self, refit: object) -> None:
+        """It never asks for one."""

@@ -48,7 +48,8 @@ class DemandOutlook:
     """Of CPU use or of allocated vCPUs, whichever capacity follows. None until there is a sample."""
     memory: Bands | None
     recent_times: Floats
-    """The starts of the latest samples, oldest first, reaching back at least a day if there are that many."""
+    """The starts of the latest samples, oldest first. If there are that many, they reach back two weeks, or at
+    least a day for steps of seconds."""
     recent_cpu: Floats
     recent_mib: Floats
     capacity: Capacity | None = None

@@ -20,7 +20,6 @@ _REPLAYED = 4032
 """Of the history at start-up, this many of the latest samples are predicted again; older ones only feed the seasons."""
 _STEPS_BETWEEN_REFITS = 4
 _LEAST_SHOWN = 12
-_LEAST_RECENT = 288
 _LOAD, _MEMORY = range(2)
 
 
@@ -39,7 +38,7 @@ class DemandForecaster:
         simple = settings.forecast.model == "simple"
         self._models: list[Model] = [SimpleSmoothing(horizons) if simple else Blend(step, horizons) for _ in range(2)]
         self._policy = CapacityPolicy(settings, self._lead)
-        self._recent = Recent(3, max(_LEAST_RECENT, math.ceil(DAY / step)))
+        self._recent = Recent(3, max(_REPLAYED, math.ceil(DAY / step), min(_MOST_HISTORY, math.ceil(2 * WEEK / step))))
         self._memory: Prediction | None = None
         self._last_mib: float | None = None
         self._count = self._index = self._next_refit = 0
@@ -88,14 +87,15 @@ class DemandForecaster:
         for series, refit in result.items():
             self._models[series].adopt(refit)
 
-    def refit_now(self) -> None:
-        """Runs a refit that is due in this thread."""
+    def refit_now(self) -> bool:
+        """Runs a refit, if one is due, in this thread. False if it failed."""
         if job := self.refit_due():
             try:
-                result = job()
+                self.adopt(job())
             except Exception as error:
-                result = error
-            self.adopt(result)
+                self.adopt(error)
+                return False
+        return True
 
     def outlook(self, lead_seconds: float, host_cores: float) -> DemandOutlook:
         times, loads, mibs = self._recent.rows

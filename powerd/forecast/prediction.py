@@ -37,6 +37,10 @@ class Prediction:
         widened: Floats = rows + (widening - 1) * (rows - rows[FORECAST])
         return widened
 
+    def column(self, steps: int) -> Floats:
+        place = min(int(self.horizons.searchsorted(steps)), len(self.horizons) - 1)
+        return self.rows[:, place] if self.horizons[place] == steps else self.at(np.array([steps]))[:, 0]
+
     def first(self, steps: int) -> Floats:
         """A column for each of the next steps."""
         if steps <= _EVERY_STEP_UP_TO:

@@ -94,12 +94,13 @@ def _forecast_reason(situation: Situation, capacity: Capacity) -> Reason:
     cores, confidence = capacity.cores, capacity.confidence
     if capacity.keep_confidence is not None and situation.usable_cores @ situation.staying >= capacity.keep_cores:
         cores, confidence = capacity.keep_cores, capacity.keep_confidence
+    cores = _round_up(cores)
     if situation.load > cores:
-        return Reason("in_use", "{load:n} cores in use, which is more than the forecast asks for", load=situation.load)
+        return Reason("in_use", "{load:n} cores needed now", load=_round_up(situation.load))
     return Reason(
         "forecast",
         "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
-        cores=_round_up(cores),
+        cores=cores,
         until=capacity.until,
         confidence=math.floor(100 * confidence) / 100,
     )

@@ -7,9 +7,11 @@ from pydantic import Field
 from powerd.settings.section import Section
 from powerd.settings.units import Seconds
 
+SHORTEST_STEP, LONGEST_STEP = 1, 3600
+
 
 class ForecastSettings(Section):
-    step: Seconds = Field(default=300, ge=1, le=3600)
+    step: Seconds = Field(default=300, ge=SHORTEST_STEP, le=LONGEST_STEP)
     """Demand is recorded and forecast as means over this long. Most other waits scale with it."""
 
     model: Literal["holt-winters", "simple"] = "holt-winters"

@@ -13,6 +13,7 @@ from powerd.files.history import choose_pool, read_period
 from powerd.files.importing import add_history
 from powerd.files.resampling import resample
 from powerd.files.traces import TotalsTrace, read_trace
+from powerd.forecast.demand import DemandForecaster
 from powerd.settings.root import Settings
 from powerd.store.client import Client
 
@@ -81,6 +82,16 @@ def test_only_steps_that_are_over_and_within_the_period_are_added(settings):
     for nothing in ({"now": START}, {"period": (0, 1000)}):
         with pytest.raises(BadInputError, match="fills no step"):
             add(trace, settings, **nothing)
+
+
+@pytest.mark.parametrize("step", [300, 3600])
+def test_the_forecast_is_seasonal_right_after_an_import(settings, step):
+    offsets = np.arange(0, 5 * 86400, step)
+    cpu = 100 + 60 * np.sin(2 * np.pi * offsets / 86400) + np.random.default_rng(0).normal(0, 2, len(offsets))
+    add(totals(offsets, step, cpu), settings, now=START + 5 * 86400)
+    forecaster = DemandForecaster(settings, 900)
+    forecaster.warm(Client.for_settings(settings).history("default"))
+    assert "daily" in forecaster.outlook(900, 32).model
 
 
 def test_a_dry_run_writes_nothing(settings, tmp_path):

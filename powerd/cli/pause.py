@@ -1,17 +1,22 @@
 """`powerd pause`."""
 
+import re
 import time
 from typing import Annotated
 
 import typer
 
 from powerd.cli.context import Overrides, cluster_settings
+from powerd.cli.host_names import named_hosts
 from powerd.cli.sentences import print_lines
 from powerd.cluster.reasons import some_names
+from powerd.errors import BadInputError
 
 app = typer.Typer(add_completion=False)
 
-Hosts = Annotated[list[str] | None, typer.Argument(metavar="[HOST]...", help="Without any: the whole cluster.")]
+Hosts = Annotated[
+    list[str] | None, typer.Argument(metavar="[HOST]...", help="Names or ranges. Without any: the cluster.")
+]
 Wait = Annotated[bool, typer.Option("--wait", help="Return only when the daemon has taken it.")]
 
 
@@ -27,11 +32,27 @@ def pause(
 ) -> None:
     """Stop powerd from putting hosts to sleep and moving VMs, or make it leave some hosts alone."""
     from powerd.reports.moments import until_when
-    from powerd.reports.steering import pause_end, steer
+    from powerd.reports.steering import steer
 
     settings, now = cluster_settings(context, overrides), time.time()
-    end = pause_end(duration, now)
-    outcome = steer(settings, "pause", hosts or [], now, end, wait=wait)
-    effect = "no switching, and no VM moves in or out" if hosts else "nothing sleeps or moves, and hosts still wake"
-    whom = some_names(hosts) if hosts else "the cluster"
-    print_lines([f"pausing {whom} {until_when(end, settings.zone, now)}: {effect}", *outcome])
+    for word in set(hosts or ()) - {host.name for host in settings.hosts}:
+        if re.fullmatch(r"([\d.]+(s|m|min|h|d|w))+", word):
+            raise BadInputError(f"there is no host {word!r}; for a duration, write --for {word}")
+    names, end = named_hosts(settings, hosts or ()), None if duration is None else now + _length(duration)
+    outcome = steer(settings, "pause", names, now, end, wait=wait)
+    effect = "no switching, and no VM moves in or out" if names else "nothing sleeps or moves, and hosts still wake"
+    print_lines(
+        [f"pausing {some_names(names) or 'the cluster'} {until_when(end, settings.zone, now)}: {effect}", *outcome]
+    )
+
+
+def _length(duration: str) -> float:
+    from powerd.cli.moments import parse_length
+
+    try:
+        seconds = parse_length(duration)
+    except ValueError as error:
+        raise BadInputError(f"--for: {error}") from None
+    if not seconds:
+        raise BadInputError("--for must be more than 0; without it a pause lasts until `powerd resume`")
+    return seconds

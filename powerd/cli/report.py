@@ -56,3 +56,4 @@ def report(
         for table in (period.bar_table(found), period.host_table(found)):
             print()
             print_table(*table)
+        print_lines(filter(None, [found.hosts_note]))

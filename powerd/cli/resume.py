@@ -5,6 +5,7 @@ import time
 import typer
 
 from powerd.cli.context import Overrides, cluster_settings
+from powerd.cli.host_names import named_hosts
 from powerd.cli.pause import Hosts, Wait
 from powerd.cli.sentences import print_lines
 from powerd.cluster.reasons import some_names
@@ -17,6 +18,10 @@ def resume(context: typer.Context, hosts: Hosts = None, wait: Wait = False, over
     """End a pause. For a host, also end its hold or quarantine, and hand it over to powerd if it is off."""
     from powerd.reports.steering import steer
 
-    outcome = steer(cluster_settings(context, overrides), "resume", hosts or [], time.time(), wait=wait)
-    whom = f"{some_names(hosts)}; powerd may now wake any that is off" if hosts else "the cluster"
+    settings = cluster_settings(context, overrides)
+    names = named_hosts(settings, hosts or ())
+    outcome = steer(settings, "resume", names, time.time(), wait=wait)
+    whom = (
+        f"{some_names(names)}: if off, powerd may now wake {'them' if names[1:] else 'it'}" if names else "the cluster"
+    )
     print_lines([f"resuming {whom}", *outcome])

@@ -15,6 +15,7 @@ from powerd.reports.period import PeriodReport
 
 _USED, _SAVED, _UNSERVED, _GRID = "#4c83c3", "#3aa675", "#e0533d", "#8884"
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "powerd", "font.size": 10}
+_DATE_LABELS = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"]
 _SECONDS_A_DAY = 86400
 
 
@@ -56,7 +57,8 @@ def load_chart(report: PeriodReport, zone: tzinfo) -> str:
             axes.fill_between(days, unserved, color=_UNSERVED, linewidth=0, label="Unserved")
         locator = dates.AutoDateLocator(zone, minticks=3, maxticks=9)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))  # type: ignore[no-untyped-call]
+        labels = dates.ConciseDateFormatter(locator, zone, _DATE_LABELS, show_offset=False)  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_formatter(labels)
         axes.margins(x=0)
         return _svg(axes)
 

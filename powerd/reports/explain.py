@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from powerd.cluster.reasons import quantity, size, span
 from powerd.cluster.records import Event
@@ -89,8 +90,8 @@ def _resembling(wrong: str, names: Collection[str]) -> list[str]:
 
 def _latest_events(found: _Found, view: Client, end: float, limit: int) -> tuple[Event, ...]:
     roles = {"host": found.host, "target": found.host, "vm": found.vm}
-    filters = [{role: name} for role, name in roles.items() if name] or [{}]
-    events = (event for equal in filters for event in view.events(until=end, kinds=None, limit=limit, **equal))
+    filters: list[dict[str, Any]] = [{role: name} for role, name in roles.items() if name] or [{}]
+    events = (event for equal in filters for event in view.events(until=end, limit=limit, **equal))
     return tuple(sorted(dict.fromkeys(events), key=lambda event: event.time)[-limit:])
 
 

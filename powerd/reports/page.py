@@ -11,16 +11,16 @@ from powerd.settings.root import Settings
 
 def report_page(report: PeriodReport, settings: Settings) -> str:
     savings = report.savings
-    saved = "estimated saving" if savings.estimate else "saved"
+    saved = "saved (estimate)" if savings.estimate else "saved"
     templates = Environment(loader=PackageLoader("powerd.reports"), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("report.html").render(
         report=report,
         period=period_words(report, settings),
         tiles={
-            f"energy, {saved} ({savings.saved_share:z.0%})": kwh(savings.saved_kwh),
-            f"money, {saved}": savings.price,
-            f"CO2, {saved}": f"{amount(savings.co2_kg)} kg",
-            "of CPU demand unserved": percent(report.unserved_share),
+            f"{savings.saved_share:z.0%} {saved}": kwh(savings.saved_kwh),
+            saved: savings.price,
+            f"CO2 {saved}": f"{amount(savings.co2_kg)} kg",
+            "of CPU unserved": percent(report.unserved_share),
         },
         facts=report_facts(report, settings),
         energy_chart=charts.energy_chart(report, settings.zone) if report.bars else None,

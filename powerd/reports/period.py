@@ -23,6 +23,7 @@ _HOUR = 3600
 _MOST_POINTS = 800
 _STRETCHES = (300, 900, _HOUR, 3 * _HOUR, 6 * _HOUR, DAY)
 ESTIMATE = "dry-run: these are estimates of what powerd would have done and saved; it has changed nothing"
+_BY_DAY = f"after {HOURLY_DAYS} days each host's figures are kept by UTC day, so they differ from the total"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class PeriodReport:
     point_seconds: int
     load: tuple[LoadPoint, ...]
     hosts: tuple[HostTotals, ...]
+    hosts_note: str | None
+    """Why the hosts do not add up to the total, if they do not."""
 
 
 def period_report(
@@ -96,7 +99,7 @@ def period_report(
         end=end,
         mode=client.mode,
         pool=pool,
-        notices=_notices(client, start, end, len(hours), total, hosts),
+        notices=_notices(client, start, end, len(hours)),
         recorded_hours=len(hours),
         savings=Savings.of(total, settings.report, estimate=client.mode == "dry-run"),
         unserved_core_hours=unserved / _HOUR,
@@ -109,6 +112,7 @@ def period_report(
         point_seconds=stretch,
         load=_load(service),
         hosts=tuple(_host_totals(name, hosts[name], boots.get(name, 0)) for name in _in_order(hosts, settings)),
+        hosts_note=None if math.isclose(sum(h.wh for h in hosts.values()), total.wh, rel_tol=1e-6) else _BY_DAY,
     )
 
 
@@ -121,9 +125,7 @@ def whole_hours(start: float, end: float, now: float) -> tuple[float, float]:
     return first, now if end >= now else min(last, now)
 
 
-def _notices(
-    client: Client, start: float, end: float, hours: int, total: EnergySum, hosts: Mapping[str, EnergySum]
-) -> tuple[str, ...]:
+def _notices(client: Client, start: float, end: float, hours: int) -> tuple[str, ...]:
     notices = [ESTIMATE] if client.mode == "dry-run" and hours else []
     whole = math.ceil((end - start) / _HOUR)
     if not hours:
@@ -133,10 +135,6 @@ def _notices(
     other = other_mode(client.mode)
     if client.in_mode(other).energy_total(start, end)[0] is not None:
         notices.append(f"the daemon also ran in {other} mode in this period; `--set mode={other}` reports on that")
-    if not math.isclose(sum(host.wh for host in hosts.values()), total.wh, rel_tol=1e-6):
-        notices.append(
-            f"after {HOURLY_DAYS} days each host's figures are kept by UTC day, so they differ from the total"
-        )
     return tuple(notices)
 
 

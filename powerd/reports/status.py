@@ -25,6 +25,8 @@ class ClusterStatus:
     notices: tuple[str, ...]
     """What to know before trusting the rest."""
     paused: bool
+    paused_hosts: tuple[str, ...]
+    """JSON writes a pause without an end as null, like no pause, so these two say which it is."""
     pools: tuple[PoolStatus, ...]
     reservations: tuple[Reservation, ...]
     requests: tuple[Request, ...]
@@ -46,6 +48,7 @@ def cluster_status(client: Client, settings: Settings, now: float, *, with_vms: 
         last_tick=published.last_tick,
         notices=published.notices,
         paused=any(lasts(pool.paused_until, now) for pool in published.pools),
+        paused_hosts=paused_hosts(published.pools, now),
         pools=published.pools,
         reservations=tuple(view.reservations(now)),
         requests=tuple(request for request in view.requests() if request.until is None or request.until > now),
@@ -57,6 +60,10 @@ def cluster_status(client: Client, settings: Settings, now: float, *, with_vms: 
 
 def lasts(until: float | None, now: float) -> bool:
     return until is not None and until > now
+
+
+def paused_hosts(pools: tuple[PoolStatus, ...], now: float) -> tuple[str, ...]:
+    return tuple(host.name for pool in pools for host in pool.hosts if lasts(host.paused_until, now))
 
 
 def pool_facts(pool: PoolStatus, settings: Settings, now: float) -> dict[str, str]:

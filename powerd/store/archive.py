@@ -10,8 +10,6 @@ from powerd.cluster.records import Event, EventKind, Supply
 from powerd.store import tables
 from powerd.store.reader import Reader
 
-_EVENT_FIELDS = tuple(name for name in Event.__slots__ if name in tables.events.c)
-
 
 class EnergySum(NamedTuple):
     """The figures of `Energy`, summed. Seconds are host-seconds."""
@@ -46,7 +44,9 @@ class Archive(Reader):
     ) -> list[Event]:
         """The newest `limit`, oldest first. `equal` picks by `pool`, `host`, `vm` or `target`."""
         events = tables.events.c
-        query = select(events[_EVENT_FIELDS]).where(*self._within(tables.events, since, until)).filter_by(**equal)
+        query = (
+            select(*events[tables.EVENT_FIELDS]).where(*self._within(tables.events, since, until)).filter_by(**equal)
+        )
         if kinds is not None:
             query = query.where(events.kind.in_(kinds))
         rows = self._rows(query.order_by(events.time.desc(), events.id.desc()).limit(limit))
@@ -60,7 +60,7 @@ class Archive(Reader):
 
     def supply(self, pool: str, since: float = -math.inf, until: float = math.inf) -> list[Supply]:
         """Oldest first."""
-        query = select(tables.supply.c[Supply._fields]).where(*self._within(tables.supply, since, until, pool))
+        query = select(*tables.supply.c[Supply._fields]).where(*self._within(tables.supply, since, until, pool))
         return list(map(Supply._make, self._rows(query.order_by(tables.supply.c.time))))
 
     def service(self, since: float, until: float, stretch: int, pool: str | None = None) -> list[Service]:

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
-from sqlalchemy import Connection, Executable, Row, Table, delete, func, insert, select
+from sqlalchemy import Connection, Executable, Table, delete, func, insert, select
 
 from powerd.cluster.records import Request, Reservation, Sample
 from powerd.cluster.status import PoolStatus, VmStatus
@@ -66,9 +66,16 @@ class Client(Archive):
 
     def add_request(self, request: Request) -> Request:
         """Returns it with its id. It leaves `requests()` once the daemon has handled it."""
-        row = {"kind": request.kind, "host": request.host, "until": request.until, "body": encode(Request, request)}
+        return self.add_requests([request])[0]
+
+    def add_requests(self, requests: Iterable[Request]) -> list[Request]:
+        """All or none."""
+        added = []
         with self._writing() as connection:
-            return replace(request, id=_insert(connection, tables.requests, row))
+            for new in requests:
+                row = {"kind": new.kind, "host": new.host, "until": new.until, "body": encode(Request, new)}
+                added.append(replace(new, id=_insert(connection, tables.requests, row)))
+        return added
 
     def add_reservations(self, reservations: Iterable[Reservation]) -> list[Reservation]:
         """All or none. Returns them with their ids."""
@@ -99,7 +106,7 @@ class Client(Archive):
             note_days(connection, (row["time"] for row in rows))
             return connection.execute(count).scalar_one() - before
 
-    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Row[Any]]:
+    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Any]:
         with self._address.failures():
             if self._is_missing():
                 return []

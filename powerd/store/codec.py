@@ -18,15 +18,16 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind | None, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
-def encode(kind: type[T], value: T, *, without: set[str] | None = None) -> str:
+def encode(kind: Any, value: object, *, without: set[str] | None = None) -> str:
     """NumPy's scalars are written as plain numbers."""
     adapter = _adapter(kind)
     return adapter.dump_json(value, exclude=without, warnings=False, fallback=lambda scalar: scalar.item()).decode()
 
 
 def decode(kind: type[T], body: str) -> T:
+    key: Any = kind
     try:
-        value: T = _adapter(kind).validate_json(body)
+        value: T = _adapter(key).validate_json(body)
     except ValidationError as error:
         raise StoreError(f"the database holds a damaged {kind.__name__}: {error.errors()[0]['msg']}") from None
     return value

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Row
+from sqlalchemy import Connection, Executable
 
 from powerd.cluster.ledger import Ledger
 from powerd.cluster.ports import TickRecord
@@ -57,7 +57,7 @@ class DaemonStore(Reader):
         ledger = super().ledger(pool, host_names)
         if term != self._loaded_term:
             self._writer, self._loaded_term = TickWriter(self.mode), term
-        self._writer.remember(pool, tuple(host_names), ledger)
+        self._writer.remember(pool, TickRecord(0.0, tuple(host_names), ledger))
         return ledger
 
     def save(self, records: Mapping[str, TickRecord], handled: Sequence[Request]) -> None:
@@ -74,6 +74,8 @@ class DaemonStore(Reader):
             if now is not None and day_of(now) != self._tidied_day:
                 apply_retention(connection, now)
         self._written_through = connection
+        for pool, record in records.items():
+            self._writer.remember(pool, record)
         if now is not None:
             self._tidied_day = day_of(now)
 
@@ -81,7 +83,7 @@ class DaemonStore(Reader):
         self._closed = True
         self._lease.close()
 
-    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Row[Any]]:
+    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Any]:
         with self._lease.transaction(writing=False) as connection:
             return connection.execute(query, parameters).all()
 

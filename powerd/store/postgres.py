@@ -76,26 +76,28 @@ class ServerLease:
             if self._held:
                 self._ping()
                 return True
-            with self._session(_ANSWER_SECONDS) as connection:
-                stored_revision(connection, self._address)
-                if not connection.scalar(select(func.pg_try_advisory_lock(_LOCK_KEY))):
-                    return False
-                self._configure(connection, tcp_keepalives_idle=self._silence / 2, tcp_keepalives_interval=1)
-                self._configure(connection, tcp_keepalives_count=3)
-                self._configure(connection, tcp_user_timeout=self._silence * 1000)
             try:
-                with self._address.failures():
-                    migrate(connection, self._address)
-                # Keepalives miss a frozen daemon, whose kernel still answers them.
-                with self._session(_ANSWER_SECONDS):
-                    self._configure(connection, idle_session_timeout=self._silence * 1000)
-                    self._configure(connection, idle_in_transaction_session_timeout=self._silence * 1000)
+                self._held = self._try_lock()
             except BaseException:
                 self._disconnect()
                 raise
-            self._held = True
-            self.term += 1
-            return True
+            self.term += self._held
+            return self._held
+
+    def _try_lock(self) -> bool:
+        with self._session(_ANSWER_SECONDS) as connection:
+            stored_revision(connection, self._address)
+            if not connection.scalar(select(func.pg_try_advisory_lock(_LOCK_KEY))):
+                return False
+            self._configure(connection, tcp_keepalives_idle=self._silence / 2, tcp_keepalives_interval=1)
+            self._configure(connection, tcp_keepalives_count=3, tcp_user_timeout=self._silence * 1000)
+        with self._address.failures():
+            migrate(connection, self._address)
+        # Keepalives miss a frozen daemon, whose kernel still answers them.
+        with self._session(_ANSWER_SECONDS):
+            self._configure(connection, idle_session_timeout=self._silence * 1000)
+            self._configure(connection, idle_in_transaction_session_timeout=self._silence * 1000)
+        return True
 
     @contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Connection]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Executable, Row, Table, bindparam, select
+from sqlalchemy import Executable, Table, bindparam, select
 
 from powerd.cluster.records import Request, Reservation, Sample
 from powerd.cluster.states import HostRecord, HostState
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 _STATES = {state.label: state for state in HostState}
 # Built once, as every tick runs them.
 _REQUESTS = (
-    select(tables.requests.c["id", "body"])
+    select(*tables.requests.c["id", "body"])
     .where(tables.requests.c.handled_in.is_distinct_from(bindparam("mode")))
     .order_by(tables.requests.c.id)
 )
 _RESERVATIONS = (
-    select(tables.reservations.c["id", "body"])
+    select(*tables.reservations.c["id", "body"])
     .where(tables.reservations.c.ends > bindparam("now"))
     .order_by(tables.reservations.c.id)
 )
@@ -36,11 +36,11 @@ class Reader(ABC):
     mode: Mode
 
     @abstractmethod
-    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Row[Any]]: ...
+    def _rows(self, query: Executable, **parameters: Any) -> Sequence[Any]: ...
 
     def host_records(self) -> dict[str, HostRecord]:
         """By name, for every host that this mode has seen."""
-        query = select(tables.hosts.c["name", "state", "body"]).where(tables.hosts.c.mode == self.mode)
+        query = select(*tables.hosts.c["name", "state", "body"]).where(tables.hosts.c.mode == self.mode)
         rows = self._rows(query)
         if unknown := {row.state for row in rows} - _STATES.keys():
             raise StoreError(f"the database holds the unknown host state {unknown.pop()!r}")
@@ -57,7 +57,7 @@ class Reader(ABC):
     def history(self, pool: str, since: float = -math.inf, until: float = math.inf) -> list[Sample]:
         """Oldest first."""
         demand = tables.demand.c
-        query = select(demand[Sample._fields]).where(demand.pool == pool, demand.time >= since, demand.time < until)
+        query = select(*demand[Sample._fields]).where(demand.pool == pool, demand.time >= since, demand.time < until)
         return [
             Sample(time, cpu, math.nan if vcpus is None else vcpus, math.nan if mib is None else mib)
             for time, cpu, vcpus, mib in self._rows(query.order_by(demand.time))

@@ -1,10 +1,13 @@
 """The schema. Times are epoch seconds, and a `body` is a dataclass as JSON, so that new fields need no migration."""
 
+from typing import Any
+
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
 
 # The newest file in migrations/versions. Revisions are numbered, so that commands can judge one without Alembic.
 REVISION = "0001"
 ENERGY_FIGURES = ("wh", "always_on_wh", "seconds", "on_seconds", "measured_seconds")
+EVENT_FIELDS = ("time", "pool", "kind", "code", "text", "host", "vm", "target")
 
 metadata = MetaData()
 _ROW_ID = BigInteger().with_variant(Integer, "sqlite")
@@ -27,7 +30,7 @@ def _time_key() -> Column[float]:
 
 
 def _host_energy(name: str) -> Table:
-    key = (*_keys("mode"), _time_key(), *_keys("host", "pool"))
+    key: list[Column[Any]] = [*_keys("mode"), _time_key(), *_keys("host", "pool")]
     return Table(name, metadata, *key, *_figures(*ENERGY_FIGURES), sqlite_with_rowid=False)
 
 

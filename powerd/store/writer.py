@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, delete, insert, update
 
 from powerd.cluster.ledger import Ledger
 from powerd.cluster.ports import TickRecord
-from powerd.cluster.records import Energy, Event, Request
+from powerd.cluster.records import Energy, Request
 from powerd.cluster.states import HostRecord
 from powerd.cluster.status import PoolStatus, VmStatus
 from powerd.settings.root import Mode
@@ -18,7 +18,6 @@ from powerd.store.codec import encode, sample_row
 from powerd.store.upserts import upsert
 
 _ADD_EVENTS = insert(tables.events)
-_EVENT_FIELDS = [name for name in Event.__slots__ if name in tables.events.c]
 
 
 class TickWriter:
@@ -26,34 +25,40 @@ class TickWriter:
 
     def __init__(self, mode: Mode) -> None:
         self._mode = mode
-        self._ledgers: dict[str, tuple[tuple[str, ...], Ledger]] = {}
+        self._standing: dict[str, TickRecord] = {}
         self._hosts: dict[str, tuple[str, HostRecord]] = {}
         self._bodies: dict[tuple[Table, str], str] = {}
 
-    def remember(self, pool: str, host_names: tuple[str, ...], ledger: Ledger) -> None:
-        """Notes a pool's latest ledger, in case the database loses it."""
-        names = set(host_names)
-        self._ledgers = {other: kept for other, kept in self._ledgers.items() if names.isdisjoint(kept[0])}
-        self._ledgers[pool] = host_names, ledger
+    def remember(self, pool: str, stored: TickRecord) -> None:
+        """Notes what stands until it is overwritten, in case the database loses it. Only for what was committed."""
+        self._standing[pool] = self._completed(pool, TickRecord(stored.time, stored.host_names), stored)
 
     def write(self, connection: Connection, records: Mapping[str, TickRecord], *, everything: bool) -> None:
         """`everything` is for when the last write failed, or the database may no longer hold it."""
         if everything:
             self._hosts.clear()
             self._bodies.clear()
+            records = {pool: self._completed(pool, record, record) for pool, record in records.items()}
         for pool, record in records.items():
             if record.ledger is not None:
                 self._write_ledger(connection, pool, record.host_names, record.ledger)
-            elif everything and pool in self._ledgers:
-                self._write_ledger(connection, pool, *self._ledgers[pool])
             if record.status is not None:
                 self._write_body(connection, tables.statuses, pool, encode(PoolStatus, record.status))
             if record.inventory is not None:
                 self._write_body(connection, tables.inventories, pool, encode(tuple[VmStatus, ...], record.inventory))
             self._write_history(connection, {"mode": self._mode, "pool": pool}, record)
-        for pool, record in records.items():
-            if record.ledger is not None:
-                self._ledgers[pool] = record.host_names, record.ledger
+
+    def _completed(self, pool: str, base: TickRecord, news: TickRecord) -> TickRecord:
+        """`base`, with the ledger, inventory and checkpoints that stand after `news`."""
+        old = self._standing.get(pool)
+        if old is None or old.host_names != news.host_names:
+            old = news
+        return replace(
+            base,
+            ledger=news.ledger or old.ledger,
+            inventory=old.inventory if news.inventory is None else news.inventory,
+            checkpoints={**old.checkpoints, **news.checkpoints},
+        )
 
     def _write_ledger(self, connection: Connection, pool: str, names: tuple[str, ...], ledger: Ledger) -> None:
         key = {"mode": self._mode, "pool": pool}
@@ -82,7 +87,7 @@ class TickWriter:
         checkpoints = [key | {"name": name, "data": data} for name, data in record.checkpoints.items()]
         upsert(connection, tables.checkpoints, checkpoints)
         if record.events:
-            rows = [key | {name: getattr(event, name) for name in _EVENT_FIELDS} for event in record.events]
+            rows = [key | {name: getattr(event, name) for name in tables.EVENT_FIELDS} for event in record.events]
             connection.execute(_ADD_EVENTS, rows)
 
 

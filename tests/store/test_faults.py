@@ -7,6 +7,7 @@ from sqlalchemy import text
 
 from powerd.cluster.records import Request
 from powerd.cluster.states import HostState
+from powerd.cluster.status import VmStatus
 from powerd.errors import StoreError
 from powerd.store.address import Address
 from powerd.store.client import Client
@@ -37,20 +38,22 @@ def test_a_reader_never_holds_up_the_daemon(file, file_url, daemon):
     assert store.history("default")
 
 
-def test_a_disk_without_room_fails_saves_and_loses_nothing(file_url, daemon):
-    store = daemon(file_url)
+@pytest.mark.parametrize("kib", [500, 9000], ids=["at the commit", "while writing"])
+def test_a_disk_without_room_loses_nothing_and_the_refused_intent_never_surfaces(file_url, daemon, kib):
+    store, running = daemon(file_url), ledger_of(HostState.ON, HostState.ON)
+    save(store, ledger=running)
     save_history(store, START)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400 * 1024, limits[1]))
     try:
         with pytest.raises(StoreError, match="full"):
-            save(store, ledger=ASLEEP, checkpoints={"vms": bytes(2**21)})
+            save(store, ledger=ASLEEP, checkpoints={"vms": bytes(kib * 1024)})
         assert store.leads()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    save(store, ledger=ASLEEP)
-    assert len(store.history("default")) == 1
-    assert store.ledger("default", NAMES).hosts == ASLEEP.hosts
+    save_history(store, START + HOUR)
+    assert len(store.history("default")) == 2
+    assert store.ledger("default", NAMES).hosts == running.hosts
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"mode: live\n" * 999, lambda data: data[:5000]])
@@ -81,13 +84,15 @@ def test_damage_under_a_running_daemon_is_noticed_and_can_be_mended(file, file_u
 
 def test_when_the_file_is_moved_away_it_keeps_its_history_and_the_new_one_knows_who_sleeps(file, file_url, daemon):
     store = daemon(file_url)
-    save(store, ledger=ASLEEP)
+    inventory = (VmStatus("web", "1", "kvm2", "running", 1, 512),)
+    save(store, ledger=ASLEEP, inventory=inventory, checkpoints={"platform": b"sizes"})
     save_history(store, START)
     old = file.rename(file.with_name("old.db"))
     save_history(store, START + HOUR)
     assert (store.leads(), store.term) == (True, 1)
     client = Client(file_url, "live")
     assert client.daemon_runs()
+    assert (client.inventory("default"), client.checkpoint("default", "platform")) == (inventory, b"sizes")
     assert client.ledger("default", NAMES).hosts == ASLEEP.hosts
     assert [sample.time for sample in client.history("default")] == [START + HOUR]
     assert [sample.time for sample in Client(f"sqlite:///{old}", "live").history("default")] == [START]

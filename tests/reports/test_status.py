@@ -1,0 +1,121 @@
+import json
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from powerd.cluster.bookings import Booking
+from powerd.cluster.records import Energy, Request, Reservation
+from powerd.cluster.states import HostState
+from powerd.cluster.status import ForecastPoint, VmStatus
+from powerd.reports.status import cluster_status
+from tests.store.ticks import HOUR, START, host_status, ledger_of, pool_status, save
+
+
+def status_of(site):
+    return cluster_status(site.client, site.settings, site.now)
+
+
+def test_status_shows_hosts_load_forecast_work_and_savings(site):
+    now, weekly = site.now, Booking("nightly", 0, math.inf, cores=24)
+    hosts = [host_status("kvm1", why="[b]\x1b[2J\nx", paused_until=math.inf), host_status("kvm2", "booting")]
+    published = pool_status(
+        now,
+        hosts=hosts,
+        forecast=(ForecastPoint(now, 11, 9, 13, 8, 14),),
+        under_way=("kvm2 is booting",),
+        bookings=(weekly, Booking("job 7", now, now + HOUR, whole_hosts=1)),
+    )
+    vms = (VmStatus("web", "1", "kvm1", "running", 2, 512),)
+    energy = [Energy(START, "kvm1", 6000, 10_000, HOUR, HOUR, 0)]
+    save(site.daemon(), now, status=published, inventory=vms, energy=energy)
+    site.client.add_reservations([Reservation("default", weekly, "22:00-23:00")])
+    site.client.add_request(Request("pause", now, "kvm2"))
+    text = site.run("status")
+    for expected in (
+        "running, last tick",
+        "4 kWh (40%), 2.00 EUR, 0.80 kg CO2 since 2026-01-01 01:00",
+        "1 on, 1 booting, drawing 360 W",
+        "8 of 32 cores, 16 GiB of 128 GiB",
+        "at most 14 (95%)",
+        r"[b]\x1b[2J\nx [paused until resumed]",
+        "kvm2 is booting",
+        "#1 nightly: 24 cores every 22:00-23:00",
+        "job 7: 1 host until",
+        "pause: kvm2",
+    ):
+        assert text.count(expected) == 1
+    assert "!" not in text
+    data = json.loads(site.run("status", "--json"))
+    assert [(vm["name"], vm["host"]) for vm in data["vms"]["default"]] == [("web", "kvm1")]
+    assert data["paused_hosts"] == ["kvm1"]
+
+
+def test_status_before_the_first_run_says_so(site):
+    assert "has not run" in site.run("status")
+    site.daemon()
+    assert status_of(site).daemon == "starting"
+
+
+@pytest.mark.parametrize(("age", "health"), [(100, "running"), (600, "stale"), (-600, "stale")])
+def test_old_figures_are_called_stale(site, age, health):
+    save(site.daemon(), status=pool_status(site.now - age))
+    assert (status_of(site).daemon, bool(status_of(site).notices)) == (health, health == "stale")
+
+
+def test_a_stopped_daemon_is_noticed_at_once_with_what_it_left_asleep(site):
+    store = site.daemon()
+    save(store, status=pool_status(site.now), ledger=ledger_of(HostState.OFF, HostState.ASLEEP))
+    store.close()
+    status = status_of(site)
+    assert status.daemon == "down"
+    assert "left kvm2 powered off" in status.notices[1]
+
+
+def test_status_follows_the_mode_that_the_daemon_runs_in_and_labels_the_shadow(site):
+    live = site.daemon()
+    save(live, status=pool_status(site.now - 30), ledger=ledger_of(HostState.ON, HostState.ASLEEP))
+    live.close()
+    save(site.daemon("dry-run"), status=pool_status(site.now))
+    status = status_of(site)
+    assert (status.mode, status.savings.estimate) == ("dry-run", True)
+    assert all(words in " ".join(status.notices) for words in ("configuration says live", "shadow", "left kvm2"))
+
+
+def test_a_pool_that_left_the_configuration_is_not_shown(site):
+    store = site.daemon()
+    save(store, pool="gone", status=pool_status(START, "gone"))
+    save(store, status=pool_status(site.now))
+    assert ([pool.pool for pool in status_of(site).pools], status_of(site).daemon) == (["default"], "running")
+
+
+def test_pause_and_resume_work_before_the_first_run(site):
+    assert "applies when it starts" in site.run("pause")
+    site.run("pause", "KVM[1-2]", "--for", "1h30m")
+    site.run("resume", "kvm2")
+    asked = [(r.kind, r.host, r.until and round(r.until - r.time)) for r in site.daemon().requests()]
+    assert asked == [("pause", None, None), ("pause", "kvm1", 5400), ("pause", "kvm2", 5400), ("resume", "kvm2", None)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [("kvm1 kvn2", "'kvm2'"), ("2h", "--for 2h"), ("--for 30", "needs a unit"), ("--for 99999999999w", "limit")],
+)
+def test_a_wrong_pause_is_refused_whole(site, arguments, advice):
+    assert advice in site.run("pause", *arguments.split(), status=2)
+    assert site.client.requests() == []
+
+
+def test_waiting_ends_when_the_daemon_has_taken_the_request_and_fails_without_one(site):
+    store = site.daemon("dry-run")
+    with ThreadPoolExecutor() as threads:
+        command = threads.submit(site.run, "resume", "--wait")
+        while not (waiting := store.requests()) and not command.done():
+            time.sleep(0.05)
+        assert not command.done()
+        hosts = [host_status("kvm1", paused_until=math.inf)]
+        save(store, status=pool_status(site.now, hosts=hosts), handled=waiting)
+        assert "has taken it\nstill paused: kvm1" in command.result()
+    store.close()
+    assert "not running" in site.run("pause", "--wait", status=1)

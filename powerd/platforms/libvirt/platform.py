@@ -10,7 +10,9 @@ from powerd.cluster.snapshot import Snapshot
 from powerd.cluster.states import MoveRecord
 from powerd.errors import PlatformError
 from powerd.platforms import memory
+from powerd.platforms.findings import Finding
 from powerd.platforms.inventory import Inventory
+from powerd.platforms.libvirt.checks import check_pool
 from powerd.platforms.libvirt.connection import Connection, api, connected
 from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.migration import Migration
@@ -23,7 +25,7 @@ T = TypeVar("T")
 
 
 class LibvirtPlatform:
-    """Reads always go through read-only connections. If the platform is read-only, it opens no others."""
+    """Reads always go through read-only connections. If the platform is read-only, it makes no call on any other."""
 
     migrates = True
 
@@ -100,6 +102,13 @@ class LibvirtPlatform:
         """Migrations that are under way have connections of their own, and go on."""
         if "_readers" in vars(self):
             self._readers.close()
+
+    def checks(self, snapshot: Snapshot) -> Iterator[Finding]:
+        """Opens one read-write connection to each host, to see that it may, and makes no call on it."""
+        return check_pool(self._settings, snapshot, self._inventory)
+
+    def system_uuids(self) -> dict[str, str]:
+        return {name: reading.facts.uuid for name, reading in list(self._inventory.readings.items())}
 
     def dump(self) -> bytes:
         """What a later platform cannot find out while hosts are asleep or silent."""

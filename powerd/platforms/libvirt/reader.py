@@ -152,7 +152,8 @@ def inspect(
     else:
         definition = parse_definition(texts[0])
         definition = definition.with_next_boot(parse_definition(texts[1])) if active else definition
-    pin = next((pattern for pattern in settings.placement.pinned if _is_named(domain, pattern)), None)
+    vm_id, name = domain.UUIDString(), domain.name()
+    pin = next((pattern for pattern in settings.placement.pinned if is_named(vm_id, name, pattern)), None)
     own_blocker = Reason("pinned", "it is pinned by placement.pinned ({pattern})", pattern=pin) if pin else None
     return Inspection(
         signs=_signs(domain, figures),
@@ -162,7 +163,7 @@ def inspect(
         host=host,
         mobility=_mobility(domain, definition, active, host, settings),
         job=(unsettled(state, cause) or running_job(domain, definition.drives)) if active else None,
-        own_blocker=_RUNS_POWERD if me.matches(domain.UUIDString(), domain.name(), definition.macs) else own_blocker,
+        own_blocker=_RUNS_POWERD if me.matches(vm_id, name, definition.macs) else own_blocker,
     )
 
 
@@ -179,8 +180,8 @@ def _ids(connection: Connection, flag: int) -> set[str]:
     return {domain.UUIDString() for domain in connection.listAllDomains(flag)}
 
 
-def _is_named(domain: Domain, pattern: str) -> bool:
-    return pattern in (domain.name(), domain.UUIDString()) or fnmatchcase(domain.name(), pattern)
+def is_named(vm_id: str, name: str, pattern: str) -> bool:
+    return pattern in (vm_id, name) or fnmatchcase(name, pattern)
 
 
 def _mobility(domain: Domain, definition: Definition, active: bool, host: Host, settings: Settings) -> Mobility:

@@ -1,0 +1,191 @@
+"""Checks the configuration against the real cluster. It changes nothing."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from threading import Semaphore
+
+from powerd.cluster.ports import PowerDriver
+from powerd.cluster.reasons import Reason, some_names
+from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.states import OURS, HostRecord, Power
+from powerd.control.adapters import real_wiring
+from powerd.control.bmc_identity import bmc_uuids, host_uuids, ownership
+from powerd.control.doctor_vms import check_migration, check_sleep
+from powerd.control.pool import Wiring
+from powerd.errors import PowerdError, StoreError
+from powerd.platforms.findings import Finding
+from powerd.platforms.readers import in_background
+from powerd.policy.plugins import load_plugins
+from powerd.settings.hosts import HostSettings
+from powerd.settings.root import Settings
+from powerd.store.address import Address
+from powerd.store.client import Client
+
+_BMCS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Examination:
+    findings: list[Finding]
+    can_sleep: dict[str, int]
+    """By pool, the most hosts that could be asleep at once."""
+
+
+@dataclass(frozen=True)
+class _Switch:
+    """What a host's power driver said."""
+
+    power: Power | None = None
+    uuids: Set[str] = frozenset()
+    problem: str = ""
+
+
+def examine(settings: Settings) -> Examination:
+    findings, can_sleep = list(_check_configuration(settings)), {}
+    try:
+        records, proved = _read_database(settings)
+        findings += _check_database_file(settings)
+    except StoreError as error:
+        records, proved = {}, set()
+        findings.append(Finding("failure", "database", str(error), "check `database`, and run doctor as powerd's user"))
+    pools, wirings = {name: settings.for_pool(name) for name in settings.pool_names}, {}
+    for name, pool in pools.items():
+        try:
+            load_plugins(pool)
+            wirings[name] = recalled_wiring(pool, name)
+        except PowerdError as error:
+            findings.append(Finding("failure", f"pool {name}", str(error), "install it, or change the configuration"))
+    turns = Semaphore(_BMCS_AT_ONCE)
+    drivers = {host: driver for wiring in wirings.values() for host, driver in wiring.drivers.items()}
+    asked = {host: in_background(partial(_ask, driver, turns)) for host, driver in drivers.items()}
+    looks = {name: in_background(partial(wiring.platform.observe, time.time())) for name, wiring in wirings.items()}
+    snapshots = {name: look.result() for name, look in looks.items()}
+    switches = {host: answer.result() for host, answer in asked.items()}
+    uuids = {host: uuid for wiring in wirings.values() for host, uuid in host_uuids(wiring.platform).items()}
+    for name, wiring in wirings.items():
+        pool, snapshot = pools[name], snapshots[name]
+        unfit = _check_hosts(findings, pool, snapshot, switches, records, proved, uuids)
+        if checks := getattr(wiring.platform, "checks", None):
+            findings += checks(snapshot)
+        wiring.platform.disconnect()
+        stuck = check_migration(findings, name, pool, snapshot) if wiring.platform.migrates else set()
+        can_sleep[name] = check_sleep(findings, name, pool, snapshot, unfit | stuck)
+    return Examination(findings, can_sleep)
+
+
+def recalled_wiring(pool: Settings, name: str) -> Wiring:
+    """Read-only, and knowing what the daemon remembers of sleeping hosts."""
+    wiring = real_wiring(pool, read_only=True)
+    with suppress(StoreError):
+        for key, memory in wiring.memories.items():
+            if checkpoint := Client.for_settings(pool).checkpoint(name, key):
+                memory.load(checkpoint)
+    return wiring
+
+
+def _check_configuration(settings: Settings) -> Iterator[Finding]:
+    if not settings.hosts:
+        yield Finding("failure", "configuration", "it lists no hosts", "add `hosts`, or write one with `powerd init`")
+        return
+    effect = "so powerd only logs what it would do" if settings.mode == "dry-run" else "so powerd acts"
+    yield Finding("ok", "configuration", f"it is valid; the mode is {settings.mode}, {effect}")
+    for moment, hooks in settings.hooks:
+        for program in (hook.command[0] for hook in hooks if not shutil.which(hook.command[0])):
+            text = f"{program} is missing or not executable, so this hook always fails"
+            yield Finding("failure", f"hooks.{moment}", text, "give the program's full path, and check its mode")
+
+
+def _read_database(settings: Settings) -> tuple[Mapping[str, HostRecord], set[str]]:
+    """The live daemon's records, and the hosts that a cycle has proved."""
+    client = Client.for_settings(settings).in_mode("live")
+    records = client.host_records()
+    waiting = {request.host for request in client.requests() if request.kind == "proved" and request.host}
+    return records, waiting | {name for name, record in records.items() if record.proved}
+
+
+def _check_database_file(settings: Settings) -> Iterator[Finding]:
+    file = Address(settings.database, settings.database_login).file
+    nearest = next(path for path in (file, *file.parents) if os.path.lexists(path)) if file else None
+    if nearest and not os.access(nearest, os.W_OK):
+        fix = "run doctor as powerd's user; the systemd unit makes /var/lib/powerd at its first start"
+        yield Finding("warning", "database", f"this user cannot write to {nearest}", fix)
+    else:
+        yield Finding("ok", "database", "it can be read" if nearest == file else "it will be made at the first run")
+
+
+def _ask(driver: PowerDriver, turns: Semaphore) -> _Switch:
+    with turns:
+        try:
+            return _Switch(driver.status(), bmc_uuids(driver))
+        except PowerdError as error:
+            return _Switch(problem=str(error))
+
+
+def _check_hosts(
+    findings: list[Finding],
+    pool: Settings,
+    snapshot: Snapshot,
+    switches: Mapping[str, _Switch],
+    records: Mapping[str, HostRecord],
+    proved: Set[str],
+    uuids: Mapping[str, str],
+) -> set[int]:
+    """Adds to the findings, and returns the hosts that could not be switched safely."""
+    unfit, answering, verified = set(), [], []
+    for row, host in enumerate(pool.hosts):
+        switch, readable = switches.get(host.name, _Switch()), bool(snapshot.hosts.readable[row])
+        if readable:
+            answering.append(host.name)
+        else:
+            asleep = records.get(host.name, HostRecord()).state in OURS or row in snapshot.hosts.resting
+            findings.append(_silence(host, snapshot.hosts.problems.get(row, "no answer"), switch.power, asleep))
+        trouble, usable = _check_switch(host, switch, readable, host.name in proved, uuids)
+        if trouble:
+            findings.append(trouble)
+        elif usable:
+            verified.append(host.name)
+        if not usable:
+            unfit.add(row)
+    for names, template in ((answering, "{n:count host} answered"), (verified, "{n:count host} can be switched")):
+        if names:
+            findings.append(Finding("ok", some_names(names, 3), Reason("ok", template, n=len(names)).words()))
+    return unfit
+
+
+def _silence(host: HostSettings, problem: str, power: Power | None, asleep: bool) -> Finding:
+    if asleep and power is not Power.ON:
+        return Finding("ok", host.name, "put to sleep by powerd, and so not checked")
+    if power is Power.OFF:
+        fix = "switch it on with `powerd wake HOST`, or hand it over with `powerd resume HOST`"
+        return Finding("warning", host.name, "it is off and powerd did not switch it off, so it stays off", fix)
+    probe = f"`virsh --readonly -c '{host.uri}' list` works without a prompt" if host.uri else "its platform lists it"
+    return Finding("failure", host.name, f"it cannot be read: {problem}", f"as powerd's user, check that {probe}")
+
+
+def _check_switch(
+    host: HostSettings, switch: _Switch, readable: bool, proved: bool, uuids: Mapping[str, str]
+) -> tuple[Finding | None, bool]:
+    """What is wrong, if anything, and whether the daemon would use the power driver."""
+    name = host.name
+    if host.power is None:
+        fix = "add one, or set always_on if that is meant"
+        return None if host.always_on else Finding("warning", name, "it has no `power` section", fix), False
+    if switch.problem:
+        fix = "check the address and login in its `power` section, and the network to its BMC"
+        return Finding("failure", name, f"its power driver fails: {switch.problem}", fix), False
+    owner, readdress = ownership(name, switch.uuids, uuids), "correct the address in its `power` section"
+    if owner.other_host:
+        return Finding("failure", name, owner.doubt, readdress), False
+    if readable and switch.power is Power.OFF:
+        return Finding("failure", name, "it answers while its BMC says off: that is another's BMC", readdress), False
+    if proved or owner.proved or host.always_on:
+        return None, True
+    cycle = "empty it, and run `powerd doctor --cycle HOST`"
+    if switch.power is Power.UNKNOWN:
+        return Finding("warning", name, "it has no BMC to ask, and has not been proved to wake", cycle), False
+    return Finding("warning", name, f"its BMC is not proved to be its own: {owner.doubt}", cycle), True

@@ -1,0 +1,229 @@
+"""Proves that one empty host sleeps and wakes, and measures its boot."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from powerd.cluster.reasons import some_names, span
+from powerd.cluster.records import Request
+from powerd.cluster.snapshot import Hosts
+from powerd.cluster.states import HostRecord, Power
+from powerd.control import waits
+from powerd.control.adapters import real_wiring
+from powerd.control.bmc_identity import bmc_uuids, host_uuids, ownership
+from powerd.control.doctor import recalled_wiring
+from powerd.control.hands import Hands, NotAttemptedError
+from powerd.control.hooks import Hooks
+from powerd.errors import BadInputError, PowerdError, PowerError
+from powerd.settings.root import Settings
+from powerd.spelling import suggest
+from powerd.store.client import Client
+
+_PAUSE_SLACK = 300.0
+
+
+@dataclass(frozen=True)
+class Proof:
+    host: str
+    shutdown_seconds: float | None
+    """None if its power driver cannot tell when it is off."""
+    boot_seconds: float
+
+
+class Cycle:
+    """`question` only reads, and raises if the cycle would not be safe. `run` acts in either mode."""
+
+    def __init__(self, settings: Settings, name: str, trust_bmc: bool, tell: Callable[[str], None]) -> None:
+        hosts = {host.name: host for host in settings.hosts}
+        if name not in hosts:
+            raise BadInputError(f"there is no host {name!r}; {suggest(name, list(hosts))}")
+        self._settings, self._host, self._name, self._trust_bmc, self._tell = (
+            settings,
+            hosts[name],
+            name,
+            trust_bmc,
+            tell,
+        )
+        if self._host.power is None or self._host.always_on:
+            why = "is set to always_on" if self._host.power else "has no `power` section"
+            raise BadInputError(f"{name} {why}, so it is never switched off")
+        self._poll = min(2.0, max(0.1, self._host.boot_time / 50))
+        # Only this host is read, and it is probed often enough to time its boot.
+        self._own = settings.for_pool(self._host.pool).model_copy(
+            update={"hosts": (self._host,), "interval": self._poll}
+        )
+        wiring = real_wiring(self._own, read_only=False)
+        self._hands = Hands(wiring.platform, wiring.drivers, Hooks(settings), in_charge=lambda: True)
+        self._driver, self._client = wiring.drivers[name], Client.for_settings(settings)
+        self._boot_timeout = waits.boot_timeout(self._own, 0, 0.0)
+        self._shutdown_timeout = waits.shutdown_timeout(self._own, 0)
+        self._starts_off = False
+
+    def question(self) -> str:
+        name, (uuids, busy) = self._name, self._survey()
+        hosts, power = self._look(), self._driver.status()
+        owner = ownership(name, bmc_uuids(self._driver), uuids)
+        if owner.other_host:
+            raise PowerdError(f"{name} was not cycled: {owner.doubt}")
+        if not hosts.readable[0]:
+            if power is not Power.OFF:
+                raise PowerdError(f"{name} cannot be read, so it is not known to be empty: {hosts.problems.get(0)}")
+            self._starts_off = True
+            return f"{name} is off. Power it on and, if it is empty, off and on again?"
+        if hosts.runs_powerd[0]:
+            raise PowerdError(f"{name} was not cycled: this command runs on it")
+        if occupants := self._hands.platform.occupants(name):
+            raise PowerdError(f"{name} is not empty: it has {some_names(occupants)}")
+        if busy:
+            raise PowerdError(f"{name} was not cycled: other hosts or jobs depend on it")
+        if power is Power.OFF:
+            raise PowerdError(f"{name} answers while its BMC says off, so that is another machine's BMC")
+        if owner.proved:
+            return f"{name} is empty, and its BMC reports its UUID. Shut it down and power it on again?"
+        if power is Power.ON and not self._trust_bmc:
+            raise PowerdError(
+                f"{name} was not cycled, since a shutdown might hit another machine: {owner.doubt}.\n"
+                f"Either shut {name} down by hand and run this again: it is then woken first, which proves the BMC.\n"
+                "Or check the BMC yourself, as by its serial number, and add --trust-bmc."
+            )
+        return f"{name} is empty, but only you know that its `power` section is right. Shut it down and wake it again?"
+
+    def run(self) -> Proof:
+        try:
+            with self._paused():
+                if self._starts_off:
+                    self._boot(frozenset())
+                proof = self._cycle()
+                facts = {"boot_seconds": proof.boot_seconds}
+                self._client.add_request(Request("proved", time.time(), self._name, facts=facts))
+                return proof
+        finally:
+            self._hands.platform.disconnect()
+
+    def _survey(self) -> tuple[Mapping[str, str], bool]:
+        """Every host's UUID, and whether this one has work that is no VM, such as serving storage."""
+        uuids: dict[str, str] = {}
+        busy = False
+        for pool in self._settings.pool_names:
+            platform = recalled_wiring(self._settings.for_pool(pool), pool).platform
+            hosts = platform.observe(time.time()).hosts
+            platform.disconnect()
+            uuids |= host_uuids(platform)
+            busy |= self._name in hosts.names and bool(hosts.jobs[hosts.names.index(self._name)])
+        return uuids, busy
+
+    def _cycle(self) -> Proof:
+        name, services, began = self._name, self._look().services[0], time.monotonic()
+        self._tell(f"shutting {name} down")
+        try:
+            self._hands.sleep(name, proved=True, cut=False)
+            shutdown_seconds = self._await_off(began)
+        except NotAttemptedError as error:
+            with suppress(PowerdError):
+                self._hands.platform.open_host(name)
+            raise PowerdError(f"{name} was not shut down: {error}") from None
+        except BaseException:
+            self._undo()
+            raise
+        self._notify("after_sleep")
+        return Proof(name, shutdown_seconds, self._boot(services))
+
+    def _await_off(self, began: float) -> float | None:
+        name = self._name
+        while True:
+            power, answers, waited = self._power(), self._look().readable[0], time.monotonic() - began
+            if power is Power.OFF and answers:
+                raise PowerdError(
+                    f"the BMC configured for {name} switched another machine off, since {name} still answers. "
+                    "Correct its `power` section, and see to that machine"
+                )
+            if power is Power.OFF:
+                return round(waited, 1)
+            if power is Power.UNKNOWN and not answers and waited >= 2 * self._host.shutdown_seconds:
+                return None
+            if waited > self._shutdown_timeout:
+                state = "still answers: check that its power button shuts it down" if answers else "is not seen off"
+                raise PowerdError(f"{span(waited)} after the shutdown, {name} {state}")
+            time.sleep(self._poll)
+
+    def _undo(self) -> None:
+        """After a failure or an interruption. Powering on a machine that is on does nothing."""
+        self._tell(f"asking for power-on. If {self._name} goes down later, run `powerd wake {self._name}`")
+        with suppress(PowerdError):
+            self._hands.wake(self._name)
+            self._hands.platform.open_host(self._name)
+
+    def _boot(self, services: frozenset[str]) -> float:
+        name, began = self._name, time.monotonic()
+        self._tell(f"powering {name} on")
+        self._hands.wake(name)
+        while problem := self._unready(services):
+            if time.monotonic() - began > self._boot_timeout:
+                raise PowerdError(f"{name} is not ready {span(self._boot_timeout)} after power-on: {problem}")
+            time.sleep(self._poll)
+        seconds = max(0.1, round(time.monotonic() - began, 1))
+        self._notify("after_wake")
+        return seconds
+
+    def _unready(self, services: frozenset[str]) -> str | None:
+        hosts = self._look()
+        if not hosts.readable[0]:
+            return hosts.problems.get(0, "it does not answer")
+        if missing := services - hosts.services[0]:
+            return f"{some_names(sorted(missing))} did not come back"
+        try:
+            self._hands.confirm_ready(self._name)
+        except PowerdError as error:
+            return str(error)
+        return None
+
+    def _look(self) -> Hosts:
+        return self._hands.platform.observe(time.time()).hosts
+
+    def _power(self) -> Power | None:
+        with suppress(PowerError):  # some BMCs refuse for a while around a power change
+            return self._driver.status()
+        return None
+
+    def _notify(self, moment: str) -> None:
+        try:
+            self._hands.run_hooks(moment, {"host": self._name})
+        except PowerdError as error:
+            self._tell(str(error))
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The pause ends by itself if this process dies, and one that the operator had set is put back."""
+        before = self._paused_until()
+        longest = 2 * self._boot_timeout + self._shutdown_timeout + 3 * self._settings.interval + _PAUSE_SLACK
+        request = self._pause(max(before, time.time() + longest))
+        try:
+            self._await_daemon(request)
+            yield
+        finally:
+            self._pause(max(before, time.time()))
+
+    def _paused_until(self) -> float:
+        waiting = [r for r in self._client.requests() if r.host == self._name and r.kind in ("pause", "resume")]
+        if not waiting:
+            return self._client.host_records().get(self._name, HostRecord()).paused_until
+        return 0.0 if waiting[-1].kind == "resume" else waiting[-1].until or math.inf
+
+    def _pause(self, until: float) -> Request:
+        return self._client.add_request(Request("pause", time.time(), self._name, None if math.isinf(until) else until))
+
+    def _await_daemon(self, pause: Request) -> None:
+        """Until it has taken the pause, it may send a VM to the host."""
+        if not self._client.daemon_runs():
+            return
+        self._tell(f"waiting for the daemon to pause {self._name}")
+        deadline = time.monotonic() + 3 * (self._settings.interval + self._settings.timeouts.read)
+        while any(request.id == pause.id for request in self._client.requests()):
+            if time.monotonic() > deadline:
+                raise PowerdError(f"{self._name} was not cycled: the daemon did not take the pause")
+            time.sleep(self._poll)
+        moves = self._client.in_mode("live").ledger(self._host.pool, [self._name]).moves.values()
+        if arriving := [move.vm_name for move in moves if move.target == self._name and move.started is not None]:
+            raise PowerdError(f"{self._name} is not empty: {some_names(arriving)} is on its way there")

@@ -1,0 +1,98 @@
+"""What `powerd doctor` asks of libvirt hosts, beyond what a snapshot shows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+
+from powerd.cluster.reasons import size, some_names
+from powerd.cluster.snapshot import Snapshot
+from powerd.errors import PlatformError
+from powerd.platforms.findings import Finding
+from powerd.platforms.inventory import Inventory
+from powerd.platforms.libvirt.connection import Connection, connected
+from powerd.platforms.libvirt.host import active_services
+from powerd.platforms.libvirt.identity import short_name
+from powerd.platforms.libvirt.reader import is_named
+from powerd.platforms.readers import in_background, within
+from powerd.platforms.readings import HostFacts
+from powerd.settings.hosts import HostSettings
+from powerd.settings.root import Settings
+
+
+def check_pool(settings: Settings, snapshot: Snapshot, inventory: Inventory) -> Iterator[Finding]:
+    hosts = [host for host, readable in zip(settings.hosts, snapshot.hosts.readable, strict=True) if readable]
+    facts = {host.name: inventory.readings[host.name].facts for host in hosts}
+    visits = [in_background(partial(_check_host, host, settings)) for host in hosts]
+    for host, visit in zip(hosts, visits, strict=True):
+        yield from visit.result()
+        yield from _check_sizes(host, facts[host.name])
+    if settings.policy.migrate:
+        yield from _check_uuids(facts)
+    for name, clients in inventory.storage_hosts().items():
+        text = f"it serves storage to {some_names(clients)}, so it stays on"
+        if not next(host for host in settings.hosts if host.name == name).always_on:
+            yield Finding("warning", name, text, "set always_on for it, or move that storage off the cluster")
+    vms = list(zip(snapshot.vms.ids, snapshot.vms.names, strict=True))
+    for pattern in settings.placement.pinned:
+        if not any(is_named(vm_id, name, pattern) for vm_id, name in vms):
+            text = f"{pattern!r} matches no VM of this pool"
+            yield Finding("warning", "placement.pinned", text, "check its spelling; capitals count")
+
+
+def _check_host(host: HostSettings, settings: Settings) -> list[Finding]:
+    seconds = settings.timeouts.read
+    connect = partial(connected, host.name, host.uri, silence=seconds)
+    try:
+        findings = within(seconds, host.name, lambda: list(_check_set_up(host.name, connect, settings.policy.migrate)))
+    except PlatformError as error:
+        return [Finding("failure", host.name, f"it stopped answering ({error})", "run doctor again")]
+    try:
+        within(seconds, host.name, partial(_open_for_writing, connect))
+    except PlatformError as error:
+        text = f"this user may only read it, so no VM could move ({error})"
+        fix = "add the user that powerd logs in as to the host's libvirt group"
+        needed = settings.mode == "live" and settings.policy.migrate
+        findings.append(Finding("failure" if needed else "warning", host.name, text, fix))
+    return findings
+
+
+def _open_for_writing(connect: Callable[..., AbstractContextManager[Connection]]) -> None:
+    with connect(read_only=False):
+        pass
+
+
+def _check_set_up(
+    name: str, connect: Callable[..., AbstractContextManager[Connection]], migrates: bool
+) -> Iterator[Finding]:
+    with connect(read_only=True) as connection:
+        if migrates and short_name(connection.getHostname()) == "localhost":
+            text = "it calls itself localhost, so no other host could send it a VM"
+            yield Finding("failure", name, text, "give it a host name that the other hosts resolve")
+        services = active_services(connection)
+        for kind, command, items in (("storage pool", "pool", services.pools), ("network", "net", services.networks)):
+            for item in items:
+                if not item.autostart():
+                    text = f"its {kind} {item.name()} would not start after a wake, so the host would never be ready"
+                    define = "" if item.isPersistent() else f"make it persistent with virsh {command}-define, then "
+                    yield Finding("failure", name, text, f"{define}run virsh {command}-autostart {item.name()} on it")
+
+
+def _check_sizes(host: HostSettings, facts: HostFacts) -> Iterator[Finding]:
+    if host.memory_mib and host.memory_mib > facts.memory_mib:
+        text = f"memory_mib is {size(host.memory_mib)}, but it has only {size(facts.memory_mib)}"
+        yield Finding("failure", host.name, text, "lower memory_mib, or leave it unset")
+    if host.cores and host.cores > facts.cores:
+        text = f"cores is {host.cores:g}, but it has only {facts.cores:g} logical CPUs"
+        yield Finding("warning", host.name, text, "lower cores, or leave it unset")
+
+
+def _check_uuids(facts: Mapping[str, HostFacts]) -> Iterator[Finding]:
+    names_by_uuid = defaultdict(list)
+    for name, seen in facts.items():
+        names_by_uuid[seen.uuid].append(name)
+    for names in names_by_uuid.values():
+        if len(names) > 1:
+            text = "they have the same host UUID, so libvirt refuses to migrate between them"
+            fix = "check that their uris differ; if so, give each its own host_uuid in libvirtd.conf"
+            yield Finding("failure", some_names(names), text, fix)

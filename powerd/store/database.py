@@ -43,6 +43,10 @@ class DaemonStore(Reader):
         """Why `leads` last answered False."""
         return self._trouble or f"another powerd holds the lock of {self._address}"
 
+    def in_mode(self, mode: Mode) -> "DaemonStore":
+        """A fresh store under the same lock, to use in place of this one. Closing either releases the lock."""
+        return DaemonStore(self._address, self._lease, mode)
+
     def leads(self) -> bool:
         try:
             leading = not self._closed and self._lease.take()

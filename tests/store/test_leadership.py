@@ -132,3 +132,11 @@ def test_the_daemon_leads_again_after_the_server_restarts(postgres, postgres_url
         postgres.start()
     assert store.leads()
     assert store.history("default")
+
+
+def test_changing_mode_keeps_the_lock_and_leaves_the_shadow_behind(url, daemon):
+    shadow = daemon(url, "dry-run")
+    save(shadow, ledger=ASLEEP)
+    live = shadow.in_mode("live")
+    save(live)
+    assert (live.leads(), live.term, live.host_records()) == (True, 1, {})

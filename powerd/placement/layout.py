@@ -42,6 +42,8 @@ class Layout:
         """Room kept on each host for the largest VM that someone could start there."""
         typical_cores = hosts.cores.sum() / max(1, np.count_nonzero(hosts.cores)) or 1.0
         self.core_price = UNSERVED / situation.settings.policy.risk / float(typical_cores)
+        self.surcharge = np.zeros(len(hosts))
+        """What it costs, per step, to send a VM to each host only to move it on when that one is emptied too."""
         self._weights = usage.chance * self.core_price
 
     def fork(self) -> Self:

@@ -47,7 +47,7 @@ class Ranking:
 
 def choose(layout: Layout, guest: Guest, scorers: Sequence[WeightedScorer], hosts: Ints, *, safe: bool) -> int | None:
     """The best of `hosts`, which have passed the filters. If `safe`, only one whose overload risk is tolerated."""
-    added = layout.added_shortfall(guest.mean, guest.variance, hosts)
+    added = layout.added_shortfall(guest.mean, guest.variance, hosts) + layout.surcharge[hosts]
     cheapest = None
     while len(hosts):
         near = added <= added.min() + _AS_GOOD

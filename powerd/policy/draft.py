@@ -51,6 +51,16 @@ class Draft:
     def serving(self) -> Mask:
         return self.staying & self.situation.serving
 
+    def without(self, host: int) -> Mask:
+        """The hosts that would serve if this one slept."""
+        serving = self.serving
+        serving[host] = False
+        return serving
+
+    def size(self, host: int) -> tuple[float, float]:
+        """Its usable cores and memory."""
+        return self._cores[host], self._mib[host]
+
     def cores(self, hosts: Mask) -> float:
         return float(self._cores.dot(hosts))
 

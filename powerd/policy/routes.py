@@ -8,6 +8,7 @@ import numpy as np
 from powerd.cluster.columns import Floats, Ints
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import Vms
 from powerd.placement import prices
 from powerd.placement.affinity import bundles
 from powerd.placement.filters import fitting, rejection
@@ -32,8 +33,11 @@ def find_route(draft: Draft, host: int) -> Route | Reason:
     """A target for every VM of the host, or why it should stay on."""
     situation, layout = draft.situation, draft.layout
     rows = layout.residents(host)
-    if obstacle := immovable(draft, host, rows):
-        return obstacle
+    vms = situation.snapshot.vms
+    if len(resting := rows[~draft.movable[rows] | (vms.host[rows] != host)]):
+        return cannot_leave(vms, int(resting[0]))
+    if situation.snapshot.occupants[host] != len(rows) or layout.held_mib[host]:
+        return Reason("needed", "a VM is leaving it or is about to start on it")
     start = layout.fork()
     start.open[host] = False
     if not start.open.any():
@@ -57,26 +61,28 @@ def find_route(draft: Draft, host: int) -> Route | Reason:
     return route
 
 
-def immovable(draft: Draft, host: int, rows: Ints) -> Reason | None:
-    """What on the host cannot leave it now."""
+def blocked_hosts(draft: Draft) -> dict[int, Reason]:
+    """The hosts that hold something which cannot leave, with the cause."""
     situation, vms = draft.situation, draft.situation.snapshot.vms
-    if jobs := int(situation.snapshot.hosts.jobs[host]):
-        return Reason("jobs", "it runs {n:count job} that cannot move", n=jobs)
-    for vm, others in vms.copies.items():
-        if host in others or vms.host[vm] == host:
-            return Reason("vm-blocked", "{vm} is defined on more than one host", vm=vms.names[vm])
-    if draft.layout.held_mib[host]:
-        return Reason("booked", "it holds room for a VM about to start")
+    jobs, blocked = situation.snapshot.hosts.jobs, {}
     if not situation.migrates:
-        return Reason("no-migration", "it has {n:count VM}, and migration is off", n=len(rows))
-    for vm in rows.tolist():
-        if cause := vms.blockers.get(vm):
-            return Reason("vm-blocked", "{vm} cannot leave: {cause}", vm=vms.names[vm], cause=cause)
-    if len(resting := rows[~draft.movable[rows] | (vms.host[rows] != host)]):
-        return Reason("needed", "{vm} is moving, or has just moved", vm=vms.names[resting[0]])
-    if situation.snapshot.occupants[host] != len(rows):
-        return Reason("needed", "a VM is leaving it")
-    return None
+        counts = situation.snapshot.occupants - jobs
+        text = "it has {n:count VM}, and migration is off"
+        blocked = {host: Reason("no-migration", text, n=int(counts[host])) for host in np.flatnonzero(counts).tolist()}
+    for vm, others in vms.copies.items():
+        twice = Reason("vm-blocked", "{vm} is defined on more than one host", vm=vms.names[vm])
+        blocked |= dict.fromkeys((int(vms.host[vm]), *others), twice)
+    for vm in sorted(vms.blockers, reverse=True):
+        blocked[int(vms.host[vm])] = cannot_leave(vms, vm)
+    for host in np.flatnonzero(jobs).tolist():
+        blocked[host] = Reason("jobs", "it runs {n:count job} that cannot move", n=int(jobs[host]))
+    return blocked
+
+
+def cannot_leave(vms: Vms, vm: int) -> Reason:
+    if cause := vms.blockers.get(vm):
+        return Reason("vm-blocked", "{vm} cannot leave: {cause}", vm=vms.names[vm], cause=cause)
+    return Reason("needed", "{vm} is moving, or has just moved", vm=vms.names[vm])
 
 
 def hardest_first(layout: Layout, guests: list[Guest]) -> list[Guest]:
@@ -98,7 +104,8 @@ def assign(layout: Layout, guests: list[Guest], scorers: Sequence[WeightedScorer
         if not len(hosts):
             return _homeless(layout, guest)
         if scorers is None:
-            target: int | None = int(hosts[layout.added_shortfall(guest.mean, guest.variance, hosts).argmin()])
+            added = layout.added_shortfall(guest.mean, guest.variance, hosts) + layout.surcharge[hosts]
+            target: int | None = int(hosts[added.argmin()])
         else:
             target = choose(layout, guest, scorers, hosts, safe=not guest.shut_off)
         if target is None:

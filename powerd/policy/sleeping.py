@@ -1,20 +1,25 @@
 """Which hosts to empty and power off, and what becomes of the drains under way."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from powerd.cluster.actions import CallOff, Drain, Move, Sleep
-from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.columns import Floats, Ints, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.states import HostState
 from powerd.placement.affinity import bundles
 from powerd.placement.filters import fitting
 from powerd.policy import rules
 from powerd.policy.draft import Draft
-from powerd.policy.routes import assign, find_route
+from powerd.policy.routes import assign, cannot_leave, find_route
 
 # These bound the search. The hosts that are passed over take turns, so none waits for ever.
 _FAILED_ROUTES = 2
 _MOST_VMS = 100
+_MOST_FLOOR_CHECKS = 32
+_SECOND_MOVE = 0.01
+_SP = 1
 
 
 def follow_drains(draft: Draft) -> None:
@@ -40,17 +45,14 @@ def sleep_surplus(draft: Draft) -> None:
         _drain(draft, allowed & occupied, slots.drains)
 
 
-def without(draft: Draft, host: int) -> Mask:
-    serving = draft.serving
-    serving[host] = False
-    return serving
-
-
 def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> None:
+    checks = _MOST_FLOOR_CHECKS if draft.has_vms else len(candidates)
     while slots > 0:
-        for host in _in_order(draft, candidates).tolist():
+        for host in _dispensable(draft, _in_order(draft, candidates).tolist()):
+            if (checks := checks - 1) < 0:
+                return
             candidates[host] = False
-            if not draft.lack(without(draft, host), keep=True):
+            if not draft.lack(draft.without(host), keep=True):
                 break
         else:
             return
@@ -61,14 +63,27 @@ def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> None:
         slots -= 1
 
 
+def _dispensable(draft: Draft, hosts: list[int]) -> Iterator[int]:
+    """Those without each of which there would still be cores and memory enough."""
+    enough: dict[object, bool] = {}
+    for host in hosts:
+        if (size := draft.size(host)) not in enough:
+            enough[size] = not draft.lack_of_capacity(draft.without(host), keep=True)
+        if enough[size]:
+            yield host
+
+
 def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
     situation, vms = draft.situation, draft.situation.snapshot.vms
-    stuck = situation.snapshot.per_host(~draft.movable) + situation.snapshot.hosts.jobs > 0
-    queue = _in_order(draft, candidates & ~stuck).tolist()
+    if not (queue := list(_dispensable(draft, _in_order(draft, candidates).tolist()))):
+        return
+    unsettled = situation.snapshot.per_host(~draft.movable) + situation.snapshot.hosts.jobs
+    queue = [host for host in queue if not unsettled[host]]
+    draft.layout.surcharge = _surcharges(draft, queue)
     failures, moves = 0, 0
     while queue and slots and failures < _FAILED_ROUTES and moves < _MOST_VMS:
         host = queue.pop(situation.outlook.demand.samples % len(queue) if failures else 0)
-        remaining = without(draft, host)
+        remaining = draft.without(host)
         rows = draft.layout.residents(host)
         if draft.lack_of_capacity(remaining, keep=True) or (vms.host[rows] != host).any():
             continue
@@ -79,6 +94,13 @@ def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
         draft.layout, draft.staying[host] = route.layout, False
         draft.actions.append(Drain(host, route.targets, _why_spare(draft)))
         slots, moves = slots - 1, moves + len(rows)
+
+
+def _surcharges(draft: Draft, queue: list[int]) -> Floats:
+    """The earlier a host is in line to be emptied, the likelier that a VM sent there would have to move again."""
+    surcharges = np.zeros(len(draft.staying))
+    surcharges[queue] = np.linspace(1, 0, len(queue), endpoint=False) ** _SP * _SECOND_MOVE
+    return surcharges
 
 
 def _in_order(draft: Draft, candidates: Mask) -> Ints:
@@ -105,8 +127,7 @@ def _carry_on(draft: Draft, host: int) -> Reason | None:
     queued = _queued(draft, host)
     for vm in queued:
         if not draft.movable[vm]:
-            cause = vms.blockers.get(vm, "it may not move now")
-            return Reason("vm-blocked", "{vm} cannot leave: {cause}", vm=vms.names[vm], cause=cause)
+            return cannot_leave(vms, vm)
     layout = draft.layout.fork()
     for guest in bundles(situation, queued):
         target = int(layout.destination[guest.rows[0]])

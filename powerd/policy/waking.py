@@ -10,11 +10,16 @@ from powerd.placement.guest import existing_guest
 from powerd.placement.prices import cycle_price, switch_horizon
 from powerd.policy import rules
 from powerd.policy.draft import Draft
-from powerd.policy.relief import overloaded_now, unload_onto
+from powerd.policy.pressure import overloaded_now
+from powerd.policy.unloading import unload_onto
 
 # What a host of any size mends, or none does.
 _ABOUT_ONE_VM = ("floor-fit", "room-to-start")
 _KINDS_TRIED = 4
+# With this many hosts on their way up, it is soon enough to look for more when they have taken their load.
+_MOST_AWAITED = 16
+# The selector is asked again for each host only once the need is within this many hosts of being met.
+_LAST_HOSTS = 16
 
 
 def wake_for_need(draft: Draft) -> None:
@@ -26,10 +31,12 @@ def wake_for_need(draft: Draft) -> None:
         if lack.code in _ABOUT_ONE_VM:
             if _still_lacks(draft, hosts, lack):
                 return
-            hosts = next(
-                (hosts[n:] for n in range(len(hosts)) if not _still_lacks(draft, hosts[n : n + 1], lack)), hosts
-            )
-        _wake(draft, int(hosts[0]), lack, urgent)
+            mending = (host for host in _one_of_each_kind(draft, hosts) if not _still_lacks(draft, [host], lack))
+            hosts = np.array([next(mending, hosts[0])])
+        missing = draft.situation.load - draft.cores(draft.staying) if urgent else _missing_cores(draft)
+        covering = int(draft.situation.usable_cores[hosts].cumsum().searchsorted(missing))
+        for host in hosts[: max(1, covering - _LAST_HOSTS)].tolist():
+            _wake(draft, host, lack, urgent)
 
 
 def wake_for_waiting_vms(draft: Draft) -> None:
@@ -54,12 +61,15 @@ def wake_for_relief(draft: Draft) -> None:
     urgent = bool(overloaded_now(draft.layout).any())
     if not urgent and not (situation.fresh_sample and draft.need.weigh_moves):
         return
+    awaited = np.flatnonzero(draft.staying & ~situation.serving).tolist()
+    if len(awaited) >= _MOST_AWAITED or not _asleep(draft, urgent).any():
+        return
     trial, movable = draft.layout, draft.movable_in_shortage.copy()
-    for host in np.flatnonzero(draft.staying & ~situation.serving).tolist():
+    for host in awaited:
         if relief := unload_onto(trial, host, movable, 0.0):
             trial = relief.layout
-    while len(hosts := _in_order(draft, _asleep(draft, urgent))):
-        for host in _one_of_each_kind(draft, hosts):
+    for _ in range(_MOST_AWAITED - len(awaited)):
+        for host in _one_of_each_kind(draft, _in_order(draft, _asleep(draft, urgent))):
             cost = 1 + cycle_price(situation, host) / switch_horizon(situation, host)
             if relief := unload_onto(trial, host, movable, cost):
                 break
@@ -77,11 +87,11 @@ def _one_of_each_kind(draft: Draft, hosts: Ints) -> list[int]:
     kinds: dict[object, int] = {}
     for host in hosts[: 16 * _KINDS_TRIED].tolist():
         bars = tuple(host in barred for barred in situation.snapshot.vms.barred)
-        kinds.setdefault((situation.usable_cores[host], situation.usable_mib[host], bars), host)
+        kinds.setdefault((draft.size(host), bars), host)
     return list(kinds.values())[:_KINDS_TRIED]
 
 
-def _still_lacks(draft: Draft, woken: Ints, lack: Reason) -> bool:
+def _still_lacks(draft: Draft, woken: Ints | list[int], lack: Reason) -> bool:
     staying = draft.staying.copy()
     staying[woken] = True
     left = draft.lack(staying, keep=False)
@@ -95,8 +105,11 @@ def _asleep(draft: Draft, urgent: bool) -> Mask:
 def _in_order(draft: Draft, candidates: Mask) -> Ints:
     if not len(hosts := np.flatnonzero(candidates)):
         return hosts
-    missing = max(0.0, -draft.spare_cores(draft.staying, keep=False))
-    return np.asarray(draft.plugins.selector.to_wake(draft.situation, hosts, missing))
+    return np.asarray(draft.plugins.selector.to_wake(draft.situation, hosts, _missing_cores(draft)))
+
+
+def _missing_cores(draft: Draft) -> float:
+    return max(0.0, -draft.spare_cores(draft.staying, keep=False))
 
 
 def _wake(draft: Draft, host: int, why: Reason, urgent: bool) -> None:

@@ -1,6 +1,5 @@
 """Turns width signals into bands that hold as often as they claim."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -15,14 +14,17 @@ from powerd.forecast.widths import fit_widths
 # For each bound, in the order of a prediction's rows.
 _SIGNS = np.array([1.0, 1.0, -1.0, -1.0])
 _MISS_RATES = np.minimum(CHANCES, 1 - CHANCES)[1:]
-_FIRST_STRETCH = np.array([0.55, 1.0, 0.55, 1.0])
+_FIRST_STRETCH = np.array([0.55, 1.0, 0.55, 1.0])[:, None]
+_STRETCH_RATE = 0.02
 _STRETCH_LIMITS = (0.05, 10.0)
 
 _NARROWEST = 0.1
 """As a share of the width that the first weights give."""
 _ERROR_RATE = 0.003
 _BLOCKS_KEPT = 168
-_FIRST_FIT, _FIT_EVERY = 48, 432
+_FIRST_FIT, _FIT_EVERY = 48, 288
+_EARLY_GROWTH = 0.25
+"""At first, a fit is due whenever the evidence has grown by this share."""
 _ROUNDING = 1e-9
 
 
@@ -33,7 +35,7 @@ class Calibration:
         self.mean_error: Floats = np.zeros(horizons)
         self._checked: Floats = np.zeros(horizons)
         self._weights: Floats = np.tile(FIRST_WIDTH_WEIGHTS, (2, horizons, 1))
-        self._stretch: Floats = np.tile(_FIRST_STRETCH[:, None], horizons)
+        self._stretch: Floats = np.tile(_FIRST_STRETCH, horizons)
         self._evidence: deque[Floats] = deque(maxlen=_BLOCKS_KEPT)
         self._samples = 0
         self._due = _FIRST_FIT
@@ -56,8 +58,7 @@ class Calibration:
         telling = known & (rows[HIGH95] - rows[LOW95] > _ROUNDING * (1 + values))
         missed = (values - rows[1:]) * _SIGNS[:, None, None] > 0
         surprise = ((missed - _MISS_RATES[:, None, None]) * telling).sum(axis=-1)
-        rate = min(0.04, max(0.012, 0.8 / math.sqrt(self._samples)))
-        self._stretch = np.clip(self._stretch * np.exp(rate * surprise), *_STRETCH_LIMITS)
+        self._stretch = np.clip(self._stretch * np.exp(_STRETCH_RATE * surprise), *_STRETCH_LIMITS)
         self._stretch[::2] = np.minimum(self._stretch[::2], self._stretch[1::2])
         self._prepare()
 
@@ -66,7 +67,11 @@ class Calibration:
 
     def adopt(self, weights: Floats) -> None:
         self._weights = weights
-        self._due = self._samples + min(self._samples // 4, _FIT_EVERY)
+        wait = int(_EARLY_GROWTH * self._samples)
+        self._due = self._samples + min(wait, _FIT_EVERY)
+        if wait < _FIT_EVERY:
+            # An early fit widens the band for the same misses that stretched it, which must not count twice.
+            self._stretch = _FIRST_STRETCH * (self._stretch / _FIRST_STRETCH) ** (1 - _EARLY_GROWTH)
         self._prepare()
 
     def _average(self, total: Floats, count: Floats) -> None:

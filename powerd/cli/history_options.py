@@ -1,4 +1,4 @@
-"""The options that `import` and `export` share."""
+"""The options of commands that work on one pool's history."""
 
 from typing import Annotated
 

@@ -8,11 +8,10 @@ import typer
 
 from powerd.cli.output import print_facts, print_table
 from powerd.cluster.reasons import quantity, span
-from powerd.errors import BadInputError
 from powerd.files.options import DecimalMark
-from powerd.spelling import suggest
 
 if TYPE_CHECKING:
+    from powerd.settings.hosts import HostSettings
     from powerd.settings.root import Settings
     from powerd.simulation.replay import Replay
     from powerd.simulation.scores import Score
@@ -20,27 +19,37 @@ if TYPE_CHECKING:
 FleetFile = Annotated[
     Path | None, typer.Option("--fleet", help="A table of hosts.", show_default="the configured hosts")
 ]
-PoolName = Annotated[str | None, typer.Option("--pool", help="Which pool, if there are several.")]
 
 
 def simulated_settings(
-    settings: "Settings", fleet: Path | None, pool: str | None, decimal: DecimalMark | None = None
+    settings: "Settings", fleet: Path | None, pool: str | None, decimal: DecimalMark | None
 ) -> "Settings":
-    """Narrowed to the one pool that is to be simulated."""
-    if fleet:
-        from powerd.files.fleets import read_fleet
+    """Narrowed to one pool. Its hosts are the fleet's, or the configured ones with the sizes that the daemon saw."""
+    from powerd.files.fleets import read_fleet
+    from powerd.files.history import choose_pool
+    from powerd.settings.hosts import DEFAULT_POOL
 
-        settings = settings.model_copy(update={"hosts": read_fleet(fleet, decimal)})
-    pools = settings.pool_names
-    if pool is not None and pool not in pools:
-        raise BadInputError(f"there is no pool {pool!r}; {suggest(pool, pools)}")
-    if pool is None and len(pools) > 1:
-        raise BadInputError(f"demand is one pool's, and the hosts are in {', '.join(pools)}; choose one with --pool")
-    return settings.for_pool(pool or pools[0]).model_copy(update={"pools": {}}) if pools else settings
+    hosts = read_fleet(fleet, decimal) if fleet else None
+    if hosts and not settings.hosts:
+        settings, hosts = settings.model_copy(update={"hosts": hosts}), None
+    settings = settings.for_pool(choose_pool(pool, settings.pool_names)).model_copy(update={"pools": {}})
+    if hosts:
+        hosts = tuple(host.model_copy(update={"pool": DEFAULT_POOL}) for host in hosts)
+    elif not fleet and any(host.cores is None or host.memory_mib is None for host in settings.hosts):
+        hosts = _with_seen_sizes(settings)
+    return settings.model_copy(update={"hosts": hosts}) if hosts else settings
 
 
-def _saving(score: "Score", always_on: "Score") -> float:
-    return 100 * (1 - score.kwh / always_on.kwh) if always_on.kwh else 0.0
+def _with_seen_sizes(settings: "Settings") -> tuple["HostSettings", ...]:
+    from powerd.store.client import Client
+
+    records = Client.for_settings(settings).host_records()
+    return tuple(
+        host.model_copy(update={"cores": seen.cores, "memory_mib": seen.memory_mib + seen.huge_mib, "reserved_mib": 0})
+        if (seen := records.get(host.name)) and seen.cores
+        else host
+        for host in settings.hosts
+    )
 
 
 def print_savings(played: "Replay", hosts: int) -> None:
@@ -53,7 +62,7 @@ def print_savings(played: "Replay", hosts: int) -> None:
             "simulated": f"{span(seconds)} on {hosts} hosts, {score.host_hours * 3600 / seconds:.1f} of them on",
             "actions": f"{score.boots:,} boots, {score.migrations:,} migrations",
             "energy used": f"{used} kWh (always on: {most}, ideal: {least})",
-            "energy saved": f"{saved} kWh ({_saving(score, always_on):.1f}%)",
+            "energy saved": f"{saved} kWh ({score.saving(always_on):.1f}%)",
             "CPU unserved": f"{unserved} core-hours ({score.unserved_percent:.3f}% of demand)",
         }
     )
@@ -66,7 +75,7 @@ def print_comparison(scores: Mapping[str, "Score"]) -> None:
             (
                 name,
                 quantity(score.kwh),
-                f"{_saving(score, scores['always-on']):.1f}%",
+                f"{score.saving(scores['always-on']):.1f}%",
                 quantity(score.unserved_core_hours),
                 f"{score.unserved_percent:.3f}%",
                 *(("-", "-") if name == "ideal" else (f"{score.boots:,}", f"{score.migrations:,}")),

@@ -9,8 +9,9 @@ import typer
 
 from powerd.cli import trace_options as options
 from powerd.cli.context import AsJson, Overrides, optional_settings
+from powerd.cli.history_options import Pool
 from powerd.cli.output import print_json, progress, writable
-from powerd.cli.replays import FleetFile, PoolName, print_comparison, print_savings, simulated_settings
+from powerd.cli.replays import FleetFile, print_comparison, print_savings, simulated_settings
 from powerd.errors import BadInputError
 from powerd.files.options import TraceColumns
 
@@ -22,7 +23,7 @@ def simulate(
     context: typer.Context,
     trace: Annotated[Path, typer.Argument(help="Totals or VMs as CSV or Parquet, or a Standard Workload Format log.")],
     fleet: FleetFile = None,
-    pool: PoolName = None,
+    pool: Pool = None,
     actions: Annotated[Path | None, typer.Option(help="Write every action to this CSV file.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Run every strategy.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw demand and capacity, as PNG, SVG or PDF.")] = None,
@@ -68,7 +69,7 @@ def simulate(
     replays = {}
     with progress("simulating", rows * (1 + len(others))) as show:
         for number, strategy in enumerate([chosen, *others]):
-            trial = settings.model_copy(update={"policy": settings.policy.model_copy(update={"strategy": strategy})})
+            trial = settings.with_policy({"strategy": strategy})
             replays[strategy] = replay(demand, trial, partial(_show_after, show, number * rows))
     if actions:
         write_csv(actions, ("timestamp", "action", "host", "vm"), ((at, *deed) for at, deed in replays[chosen].deeds))

@@ -59,6 +59,11 @@ class Situation:
         return self.serving & ~self.paused & (self.ledger.column("emptied_until") <= self.now)
 
     @cached_property
+    def drain_targets(self) -> Mask:
+        """May be given a VM merely to save power. A host that an operator holds on may be about to be patched."""
+        return self.receiving & (self.ledger.column("held_until") <= self.now)
+
+    @cached_property
     def usable_cores(self) -> Floats:
         """What powerd plans to fill."""
         policy = self.settings.policy

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from powerd.cluster.ports import Platform, PowerDriver
 from powerd.cluster.reasons import some_names
 from powerd.cluster.states import MoveRecord, Power
+from powerd.control.bmc_identity import bmc_uuids, host_uuids, ownership
 from powerd.errors import PlatformError, PowerdError
 
 RunHooks = Callable[[str, Mapping[str, str]], None]
@@ -54,6 +55,7 @@ class Hands:
             self.platform.close_host(host)
             self.run_hooks("before_sleep", {"host": host})
             self._require_wakeable(driver, proved)
+            self._require_own_bmc(host)
             self._require_in_charge()
             self._require_empty(host)
         if cut:
@@ -76,6 +78,12 @@ class Hands:
             raise PowerdError("its BMC says off while the host answers, so it may be another host's BMC")
         if power is Power.UNKNOWN and not proved:
             raise PowerdError("its power driver cannot tell that it is on")
+
+    def _require_own_bmc(self, host: str) -> None:
+        if uuids := host_uuids(self.platform):
+            owner = ownership(host, bmc_uuids(self.drivers[host]), uuids)
+            if owner.other_host:
+                raise PowerdError(owner.doubt)
 
     def _require_in_charge(self) -> None:
         if not self.in_charge():

@@ -101,6 +101,8 @@ def every_vm_can_go(tally: Tally, action: Drain) -> Reason | None:
     residents = np.flatnonzero(snapshot.vms.host == action.host).tolist()
     if sorted(action.route) != residents or snapshot.occupants[action.host] != len(residents):
         return Reason("partial-drain", "not everything on it has somewhere to go")
+    if not tally.situation.drain_targets[list(action.route.values())].all():
+        return Reason("target-closed", "a host on its route takes no VMs")
     trial = tally.trial()
     moves = [Move(vm, target, action.reason) for vm, target in action.route.items()]
     # The whole route comes first, since VMs that belong together move together.

@@ -1,6 +1,7 @@
 """The whole configuration."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -138,6 +139,9 @@ class Settings(Section):
                 "hosts": tuple(host for host in self.hosts if host.pool == name),
             }
         )
+
+    def with_policy(self, changes: Mapping[str, object]) -> Self:
+        return self.model_copy(update={"policy": self.policy.model_copy(update=changes)})
 
     def in_steps(self, setting: float | None, steps: float) -> float:
         """A wait in seconds that, if it is unset, scales with the forecast step."""

@@ -16,7 +16,7 @@ def idle_hosts(hosts: Sequence[HostSettings], needs_memory: bool) -> Hosts:
     for host in hosts:
         if host.cores is None or (needs_memory and host.memory_mib is None):
             missing = "cores" if host.cores is None else "memory_mib"
-            raise BadInputError(f"host {host.name} has no {missing}, which a simulation cannot ask it for")
+            raise BadInputError(f"host {host.name} has no {missing}, and the daemon has not seen it yet; set it")
     nothing, none = np.zeros(len(hosts)), np.zeros(len(hosts), np.bool_)
     return Hosts(
         names=tuple(host.name for host in hosts),

@@ -33,9 +33,9 @@ class Replay:
     curves: dict[str, Curves]
     """Of what happened (`actual`), of `always-on` and of the `ideal`."""
 
-    def score(self, since: float = -np.inf) -> Score:
-        actions = [deed.action for time, deed in self.deeds if time >= since]
-        return self.curves["actual"].score(actions.count("power_on"), actions.count("migrate"), since)
+    def score(self, since: float = -np.inf, until: float = np.inf) -> Score:
+        actions = [deed.action for time, deed in self.deeds if since <= time < until]
+        return self.curves["actual"].score(actions.count("power_on"), actions.count("migrate"), since, until)
 
 
 def replay(

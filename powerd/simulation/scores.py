@@ -22,6 +22,10 @@ class Score:
     boots: int = 0
     migrations: int = 0
 
+    def saving(self, always_on: "Score") -> float:
+        """In percent."""
+        return 100 * (1 - self.kwh / always_on.kwh) if always_on.kwh else 0.0
+
 
 @dataclass(frozen=True, eq=False)
 class Curves:
@@ -35,8 +39,8 @@ class Curves:
     hosts_on: Floats
     unserved: Floats
 
-    def score(self, boots: int = 0, migrations: int = 0, since: float = -np.inf) -> Score:
-        seconds = self.seconds * (self.start >= since)
+    def score(self, boots: int = 0, migrations: int = 0, since: float = -np.inf, until: float = np.inf) -> Score:
+        seconds = self.seconds * ((self.start >= since) & (self.start < until))
         unserved = float(self.unserved @ seconds)
         return Score(
             float(self.watts @ seconds) / _WATT_SECONDS_IN_KWH,

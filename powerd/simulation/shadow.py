@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from powerd.cluster.fleet import Fleet
 from powerd.cluster.ports import Platform, PowerDriver
-from powerd.cluster.snapshot import Snapshot
+from powerd.cluster.snapshot import Snapshot, VmState
 from powerd.cluster.states import Power
 from powerd.control.pool import Wiring
 from powerd.simulation.cluster import SimulatedCluster, SimulatedSwitch
@@ -21,12 +21,13 @@ class _Shadow(SimulatedCluster):
     def __init__(self, fleet: Fleet, real: Platform) -> None:
         super().__init__(fleet)
         self.migrates = real.migrates
+        self._started: set[str] = set()
         self._observe_real, self._disconnect_real = real.observe, real.disconnect
 
     def observe(self, now: float) -> Snapshot:
         real = self._observe_real(now)
         with self.lock:
-            self.feed(real)
+            self.feed(self._with_started_workers(real))
             self.deeds.clear()
             snapshot = super().observe(now)
             # Work that really runs on a host means that it would have had to be woken.
@@ -37,6 +38,17 @@ class _Shadow(SimulatedCluster):
             snapshot = super().observe(now)
             waking = snapshot.hosts.waking.union(in_use.nonzero()[0].tolist())
             return replace(snapshot, hosts=replace(snapshot.hosts, waking=waking))
+
+    def switch_worker(self, host: str, vm_id: str, on: bool) -> None:
+        with self.lock:
+            (self._started.add if on else self._started.discard)(vm_id)
+
+    def _with_started_workers(self, real: Snapshot) -> Snapshot:
+        if not self._started:
+            return real
+        state = real.vms.state.copy()
+        state[[row for vm_id, row in real.vms.row_of.items() if vm_id in self._started]] = VmState.RUNNING
+        return replace(real, vms=replace(real.vms, state=state))
 
     def disconnect(self) -> None:
         self._disconnect_real()

@@ -85,6 +85,21 @@ class FaultyRoom(RuleBasedStateMachine):
         for machine in self.drill.room.machines.values():
             machine.faults.discard(fault)
 
+    @rule(interruption=st.sampled_from(["vm", "pause", None]))
+    def shutdowns_are_ignored(self, interruption):
+        drill = self.drill
+        for machine in drill.room.machines.values():
+            machine.faults.add("ignores shutdown")
+        drill.run(6)
+        if interruption == "pause":
+            drill.request("pause")
+        for host in drill.hosts_in("stopping") if interruption == "vm" else ():
+            drill.start_guest(host)
+        drill.run(10)
+        drill.request("resume")
+        for machine in drill.room.machines.values():
+            machine.faults.discard("ignores shutdown")
+
     @rule(guest=GUESTS)
     def a_vm_appears(self, guest):
         self.drill.start_guest(**guest)

@@ -26,7 +26,7 @@ class DryRoom(FaultyRoom):
 
 def assert_caught(machine):
     until_caught = settings(
-        max_examples=400, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
+        max_examples=1500, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
     )
     with pytest.raises(AssertionError, match=r"^at \d"):
         run_state_machine_as_test(machine, settings=until_caught)

@@ -213,6 +213,10 @@ libvirt:
   portable_networks: []
 
 slurm:
+  ## The cluster's slurm.conf. Unset: wherever Slurm's own commands look.
+  conf: null
+  ## The folder that holds sinfo, squeue and scontrol, such as /opt/slurm/bin. Unset: they are found on PATH.
+  bin_folder: null
 
 report:
   ## What a kWh costs.

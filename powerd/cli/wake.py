@@ -32,12 +32,13 @@ def wake(
     overrides: Overrides = None,
 ) -> None:
     """Power hosts on now. It acts in dry-run too, and works with the daemon down."""
+    from powerd.cli.host_names import named_hosts
     from powerd.control.manual_wake import live_records, request_wakes, wake_hosts
 
     if bool(hosts) == (every or asleep):
         raise BadInputError("name the hosts to wake, or give --all or --asleep instead")
     settings = cluster_settings(context, overrides)
-    named, until = _named(settings, hosts or []), _end_of(hold)
+    named, until = named_hosts(settings, hosts or []), _end_of(hold)
     records, trouble = None, None
     try:
         records = live_records(settings)
@@ -64,22 +65,6 @@ def wake(
         raise PowerdError(f"{failed} of {len(names)} could not be woken")
     if until and trouble:
         raise PowerdError("the hold was not stored, so a running daemon may put these hosts to sleep again")
-
-
-def _named(settings: "Settings", patterns: list[str]) -> list[str]:
-    from powerd.settings.host_ranges import expand_names
-    from powerd.spelling import suggest
-
-    known = {host.name.lower(): host.name for host in settings.hosts}
-    names = []
-    for pattern in patterns:
-        try:
-            names += [name for name, _ in expand_names(pattern)]
-        except ValueError as error:
-            raise BadInputError(f"{pattern!r} {error}") from None
-    if unknown := [name for name in names if name.lower() not in known]:
-        raise BadInputError(f"there is no host {unknown[0]!r}; {suggest(unknown[0], known.values())}")
-    return list(dict.fromkeys(known[name.lower()] for name in names))
 
 
 def _end_of(hold: str | None) -> float | None:

@@ -56,9 +56,8 @@ def live_records(settings: Settings) -> Records:
 
 def request_wakes(settings: Settings, names: Collection[str], until: float | None) -> None:
     """Tells the daemon, so that it keeps the hosts on. Raises StoreError, also if the database hangs."""
-    client = _in_time(settings, lambda: _client(settings))
-    for name in names:
-        _in_time(settings, partial(client.add_request, Request("wake", time.time(), name, until)))
+    if requests := [Request("wake", time.time(), name, until) for name in names]:
+        _in_time(settings, lambda: _client(settings).add_requests(requests))
 
 
 def _client(settings: Settings) -> Client:

@@ -19,10 +19,9 @@ from powerd.settings.units import Seconds
 # A session is five exchanges to open, one for the command and one to close, and ipmitool probes for extensions.
 _EXCHANGES = 10
 _BAD_LOGIN = re.compile(r"rakp 2 hmac is invalid|unauthorized name|invalid name length|invalid integrity check value")
-_BAD_ROLE = re.compile(
-    r"(unauthorized|invalid) role|insufficient privilege|set session privilege level to \w+ failed: \w"
-)
+_BAD_ROLE = re.compile(r"(unauthorized|invalid) role|set session privilege level to \w+ failed: \w")
 _BAD_CIPHER = re.compile(r"invalid (authentication|integrity|confidentiality) algorithm|no matching cipher suite")
+_SILENT = re.compile(r"no (valid )?response|unable to [gs]et chassis|unable to send raw command [^:]*$")
 _BUSY = re.compile(r"insufficient resources|node busy|out of space|timeout|in present state|initialization in progress")
 _UNSUPPORTED = re.compile(r"invalid command|invalid data field|not supported|command disabled")
 
@@ -137,13 +136,14 @@ class Ipmi:
             )
         if "address lookup" in everything:
             return TransientError(f"{bmc} cannot be found: its name does not resolve")
-        if "unable to establish" in last and _BUSY.search(everything):
+        no_session = "unable to establish" in last
+        if no_session and _BUSY.search(everything):
             return TransientError(f"{bmc} has no session free")
-        if _BAD_ROLE.search(everything if "unable to establish" in last else last):
-            return PowerError(
-                f"{bmc} does not let this account act as {settings.privilege}, or wants more; see `privilege`"
-            )
-        if "unable to establish" in last or "no response" in everything:
+        if no_session and _BAD_ROLE.search(everything):
+            return PowerError(f"{bmc} does not let this account log in as {settings.privilege}; raise its privilege")
+        if no_session or _SILENT.search(last):
             return TransientError(f"{bmc} does not answer; check its address, and that IPMI over LAN is enabled")
+        if "insufficient privilege" in last:
+            return UnsupportedError(f"{bmc} wants more than {settings.privilege}; set `privilege: administrator`")
         kind = TransientError if _BUSY.search(last) else UnsupportedError if _UNSUPPORTED.search(last) else PowerError
         return kind(f"{bmc} failed: {finished.complaint}")

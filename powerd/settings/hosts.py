@@ -51,6 +51,13 @@ class HostSettings(Section):
     power: DriverSettings | None = None
     """How to switch it. A host without this never sleeps."""
 
+    @field_validator("name")
+    @classmethod
+    def _is_name(cls, name: str) -> str:
+        if "://" in name:
+            raise ValueError("must be the host's name; its URI goes in `uri`")
+        return name
+
     @field_validator("uri")
     @classmethod
     def _is_uri(cls, uri: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """Reads the configuration file and the `--set` options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from powerd.settings.yaml_models import Document, Location, folded, spelling_of
 from powerd.settings.yaml_tree import Node, read_tree
 from powerd.spelling import suggest
 
+_MAX_EXPANDED_BYTES = 8 * 2**20
 _PLUGINS: dict[str, plugins.Kind] = {
     "platform": "platforms",
     "policy.strategy": "strategies",
@@ -60,11 +61,16 @@ def _expand_hosts(document: Document) -> list[Node]:
     if spelling_of("name", defaults.entries):
         document.complain((defaults_key,), "cannot hold a name; list names under hosts")
     hosts: list[Node] = []
+    room = _MAX_EXPANDED_BYTES
     for index, entry in enumerate(listed.items):
         try:
-            hosts += _hosts_of(entry, defaults)
-            if len(hosts) > MAX_HOSTS:
-                raise ValueError(TOO_MANY)
+            for host, size in _hosts_of(entry, defaults):
+                hosts.append(host)
+                room -= size
+                if len(hosts) > MAX_HOSTS:
+                    raise ValueError(TOO_MANY)
+                if room < 0:
+                    raise ValueError(f"written out, the hosts are past the limit of {_MAX_EXPANDED_BYTES >> 20} MiB")
         except ValueError as error:
             document.complain((hosts_key, index), str(error))
             break
@@ -76,20 +82,21 @@ def _expand_hosts(document: Document) -> list[Node]:
     return hosts
 
 
-def _hosts_of(entry: Node, defaults: Node) -> list[Node]:
+def _hosts_of(entry: Node, defaults: Node) -> Iterator[tuple[Node, int]]:
+    """Each with about the length that it would have in the file."""
     if isinstance(entry.value, str):
         entry = entry.holding({"name": entry})
     key = spelling_of("name", entry.entries)
     if key is None or not isinstance(pattern := entry.entries[key].value, str):
-        return [entry]
+        yield entry, 0
+        return
     template = with_defaults(entry, defaults)
     written = template.entries.pop(key)
     if any(folded(other) == "name" for other in entry.entries if other != key):
         raise ValueError("has two names")
-    return [
-        entry.holding(filled(template, name, number).entries | {"name": written.holding(name)})
-        for name, number in expand_names(pattern)
-    ]
+    size = len(str(template.plain()))
+    for name, number in expand_names(pattern):
+        yield entry.holding(filled(template, name, number).entries | {"name": written.holding(name)}), size + len(name)
 
 
 def _check_plugins(document: Document) -> None:

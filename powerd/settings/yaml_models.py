@@ -19,6 +19,7 @@ Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
 
 _MOST_SHOWN = 10
+_PASSWORD_KEY = re.compile(r"(?i)([a-z]+[_-])?pass(word|wd)?(?![\w-])")
 _EXPECTED = {
     "int": "a whole number",
     "float": "a number, with a point for decimals",
@@ -123,6 +124,11 @@ class Document:
             if entries.setdefault(name, written[key]) is not written[key]:
                 self.complain((*location, key), f"is given twice; the first is at {entries[name].place}")
         node.value = entries
+        inline = [name for name in entries if _PASSWORD_KEY.match(name) and folded(name) not in fields]
+        if inline and model.model_config.get("extra") in ("forbid", "allow"):
+            # The section's other keys go unnamed: a comma in the password may have made one of its second half.
+            self.complain((*location, inline[0]), INLINE_PASSWORD)
+            return
         for name, child in list(entries.items()):
             if folded(name) in fields:
                 annotation = fields[folded(name)][1]
@@ -130,8 +136,6 @@ class Document:
                     del entries[name]
                 else:
                     self.respell(child, annotation, (*location, name))
-            elif re.match(r"(\w+_)?pass(word|wd)?\b", folded(name)):
-                self.complain((*location, name), INLINE_PASSWORD)
             elif model.model_config.get("extra") == "forbid":
                 self.complain((*location, name), _unknown_key(name, model))
 

@@ -16,7 +16,7 @@ import yaml
 from powerd.errors import BadInputError
 
 MAX_BYTES = 4 * 2**20
-MAX_VALUES = 500_000
+MAX_VALUES = 300_000
 MAX_DEPTH = 40
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
@@ -141,8 +141,9 @@ class _Builder:
             if not isinstance(key.value, str):
                 raise self.error(key.line, "a key must be a name; put quotes round a value that starts with {")
             if key.value in entries:
-                first = f"; the first is on line {entries[key.value].line}" if self.numbered else ""
-                raise self.error(key.line, f"{shown_key(key.value)}: is given twice{first}")
+                first = entries[key.value].line
+                named = f"{shown_key(key.value)}: is given twice; the first is on line {first}"
+                raise self.error(key.line, "a key is given twice in this line" if first == key.line else named)
             child.line = key.line
             entries[key.value] = child
         if merged := entries.pop("<<", None):

@@ -1,0 +1,104 @@
+import os
+import socket
+import sys
+
+import pytest
+
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from powerd.power.errors import LoginError, TransientError, UnsupportedError
+from tests.power.rigs import PASSWORD, UUID, free_port, gateway, ipmi_rig, need, script, serving, udp_is_bound
+
+pytestmark = pytest.mark.lab
+
+NO_SESSION = "Error: Unable to establish IPMI v2 / RMCP+ session"
+_METERED_BMC = """
+import pathlib, struct, sys
+from pyghmi.ipmi.bmc import Bmc
+class Metered(Bmc):
+    def get_power_state(self):
+        return "on"
+    def handle_raw_request(self, request, session):
+        if (request["netfn"], request["command"]) != (0x2C, 2):
+            return super().handle_raw_request(request, session)
+        watts, state = map(int, pathlib.Path(sys.argv[3]).read_text().split())
+        session.send_ipmi_response(data=list(struct.pack("<B4HIIB", 0xDC, watts, 90, 300, 170, 0, 1000, state)))
+Metered({"admin": sys.argv[2]}, port=int(sys.argv[1]), address="127.0.0.1").listen()
+"""
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with ipmi_rig(tmp_path_factory.mktemp("ipmi")) as rig:
+        yield rig
+
+
+def test_a_bmc_without_cipher_17_is_reached_with_3(rig):
+    assert gateway(rig.power | {"cipher": None}).status() is Power.ON
+
+
+def test_a_cipher_that_was_chosen_is_not_replaced(rig):
+    with pytest.raises(PowerError, match="refused cipher suite 17"):
+        gateway(rig.power | {"cipher": 17}).status()
+
+
+def test_an_unknown_user_is_a_login_error(rig):
+    with pytest.raises(LoginError):
+        gateway(rig.power | {"username": "nobody"}).status()
+
+
+@pytest.mark.parametrize(
+    ("said", "kind", "advice"),
+    [
+        (f"RAKP 2 message indicates an error : unauthorized role requested\n{NO_SESSION}", PowerError, "as operator"),
+        (
+            f"Error in open session response message : insufficient resources for session\n{NO_SESSION}",
+            TransientError,
+            "free",
+        ),
+        ("Unable to get Chassis Power Status", TransientError, "does not answer"),
+        ("Get Chassis Power Status failed: Node busy", TransientError, "Node busy"),
+        ("Get Chassis Power Status failed: Insufficient privilege level", UnsupportedError, "administrator"),
+    ],
+)
+def test_ipmitools_complaints_are_told_apart(rig, tmp_path, monkeypatch, said, kind, advice):
+    script(tmp_path / "ipmitool", f"echo '{said}' >&2; exit 1")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(PowerError, match=advice) as error:
+        gateway(rig.power).status()
+    assert type(error.value) is kind
+
+
+def test_the_system_uuid_is_among_those_read(rig):
+    assert UUID in gateway(rig.power, read_only=True).system_uuids()
+
+
+def test_another_password_in_the_environment_does_not_win(rig, monkeypatch):
+    monkeypatch.setenv("IPMITOOL_PASSWORD", "other")
+    assert gateway(rig.power).status() is Power.ON
+
+
+def test_the_password_is_not_on_the_command_line(rig, tmp_path, monkeypatch):
+    script(tmp_path / "ipmitool", f'echo "$@" >{tmp_path}/seen; echo Chassis Power is off')
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert gateway(rig.power).status() is Power.OFF
+    assert PASSWORD not in (tmp_path / "seen").read_text()
+
+
+def test_a_missing_password_or_program_is_named(rig, monkeypatch):
+    with pytest.raises(PowerError, match="needs a password"):
+        gateway(rig.power | {"password_file": None}).status()
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(PowerError, match="ipmitool is not installed"):
+        gateway(rig.power).status()
+
+
+def test_dcmi_readings_count_only_while_the_meter_works(rig, tmp_path):
+    need("ipmitool")
+    pytest.importorskip("pyghmi")
+    port, meter = free_port(socket.SOCK_DGRAM), tmp_path / "meter"
+    with serving(sys.executable, "-c", _METERED_BMC, port, PASSWORD, meter, ready=lambda: udp_is_bound(port)):
+        switch = gateway(rig.power | {"port": port, "cipher": None})
+        for reading, expected in {"180 64": 180, "180 0": None, "0 64": None, "215 64": 215}.items():
+            meter.write_text(reading)
+            assert switch.watts() == expected

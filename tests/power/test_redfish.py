@@ -1,0 +1,193 @@
+"""TLS against sushy-tools; what it cannot act out, against a scripted service."""
+
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+from powerd.cluster.states import Power
+from powerd.errors import PowerError
+from tests.power.rigs import UUID, gateway, host_with, redfish_rig
+
+SYSTEMS, SYSTEM, RESET = "/redfish/v1/Systems", "/redfish/v1/Systems/1", "/reset"
+
+
+def link(path):
+    return {"@odata.id": path}
+
+
+class Service(BaseHTTPRequestHandler):
+    """A page is JSON, bytes, or a list of (status, headers, body) of which the last stays."""
+
+    def do_GET(self):
+        page = self.server.pages.get(self.path, [(404, {}, {})])
+        replies = page if isinstance(page, list) else [(200, {}, page)]
+        status, headers, body = replies.pop(0) if len(replies) > 1 else replies[0]
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    def do_POST(self):
+        self.server.resets.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["ResetType"])
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def bmc():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
+        server.action = {"target": RESET}
+        server.system = {"PowerState": "On", "Actions": {"#ComputerSystem.Reset": server.action}}
+        server.pages = {
+            "/redfish/v1/": {"Systems": link(SYSTEMS)},
+            SYSTEMS: {"Members": [link(SYSTEM)]},
+            SYSTEM: server.system,
+            RESET: [(202, {}, {"TaskState": "New"})],
+        }
+        server.resets = []
+        server.power = {"driver": "redfish", "address": f"http://127.0.0.1:{server.server_port}"}
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_tls_is_verified_unless_the_operator_says_otherwise(tmp_path):
+    with redfish_rig(tmp_path) as rig:
+        with pytest.raises(PowerError, match=r"not trusted \(self.signed.*ca_file"):
+            gateway(rig.power | {"ca_file": None}).status()
+        with pytest.raises(PowerError, match="no PEM certificate"):
+            gateway(rig.power | {"ca_file": tmp_path / "password"}).status()
+        assert gateway(rig.power | {"ca_file": None, "verify_tls": False}).status() is Power.ON
+        assert UUID in gateway(rig.power).system_uuids()
+
+
+@pytest.mark.parametrize(
+    ("state", "call", "allowed", "sent"),
+    [
+        ("Off", "power_on", None, ["On"]),
+        ("Off", "power_on", ["ForceOn", "ForceOff"], ["ForceOn"]),
+        ("Off", "power_on", ["PushPowerButton"], ["PushPowerButton"]),
+        ("On", "shut_down", ["ForceOff", "PushPowerButton", "GracefulShutdown"], ["GracefulShutdown"]),
+        ("On", "shut_down", ["ForceOff", "PushPowerButton"], ["PushPowerButton"]),
+        ("PoweringOn", "power_on", ["PushPowerButton"], []),
+        ("PoweringOff", "shut_down", ["PushPowerButton"], []),
+        ("PoweringOff", "cut_power", None, ["ForceOff"]),
+    ],
+)
+def test_the_reset_type_follows_the_state_and_what_is_allowed(bmc, state, call, allowed, sent):
+    bmc.system["PowerState"] = state
+    bmc.action["ResetType@Redfish.AllowableValues"] = allowed
+    getattr(gateway(bmc.power), call)()
+    assert bmc.resets == sent
+
+
+def test_a_system_that_cannot_shut_down_gracefully_is_never_forced_off(bmc):
+    bmc.action["@Redfish.ActionInfo"] = "/info"
+    bmc.pages["/info"] = {"Parameters": [{"Name": "ResetType", "AllowableValues": ["On", "ForceOff"]}]}
+    with pytest.raises(PowerError, match="cannot shut down gracefully: it allows only On, ForceOff"):
+        gateway(bmc.power).shut_down()
+    assert bmc.resets == []
+
+
+@pytest.mark.parametrize("state", ["PoweringOn", "PoweringOff", None, ["Off"]])
+def test_a_state_in_between_is_unknown(bmc, state):
+    bmc.system["PowerState"] = state
+    assert gateway(bmc.power).status() is Power.UNKNOWN
+
+
+def test_a_wake_is_not_lost_on_a_system_that_is_powering_off(bmc):
+    bmc.pages[SYSTEM] = [
+        (200, {}, bmc.system | {"PowerState": state}) for state in ("PoweringOff", "PoweringOff", "Off")
+    ]
+    gateway(bmc.power).power_on()
+    assert bmc.resets == ["On"]
+
+
+def test_a_conflict_because_the_host_got_there_first_is_no_error(bmc):
+    bmc.pages[SYSTEM] = [(200, {}, bmc.system | {"PowerState": state}) for state in ("Off", "Off", "On")]
+    bmc.pages[RESET] = [(409, {}, {})]
+    gateway(bmc.power).power_on()
+    assert bmc.resets == ["On"]
+
+
+def test_the_power_button_is_never_pressed_twice(bmc):
+    bmc.action["ResetType@Redfish.AllowableValues"] = ["PushPowerButton"]
+    bmc.pages[RESET] = [(500, {}, {"error": {"@Message.ExtendedInfo": [{"Message": "Internal error."}]}})]
+    with pytest.raises(PowerError, match="500 Internal error"):
+        gateway(bmc.power).shut_down()
+    assert bmc.resets == ["PushPowerButton"]
+
+
+def test_a_busy_service_is_asked_again_unless_it_wants_a_long_rest(bmc):
+    bmc.pages[SYSTEM] = [(503, {}, b""), (200, {}, bmc.system), (503, {"Retry-After": "600"}, b""), (200, {}, {})]
+    assert gateway(bmc.power).status() is Power.ON
+    with pytest.raises(PowerError, match="503"):
+        gateway(bmc.power).status()
+
+
+def test_one_of_several_systems_must_be_named_even_if_they_are_on_separate_pages(bmc):
+    bmc.pages[SYSTEMS]["Members@odata.nextLink"] = "/more"
+    bmc.pages |= {"/more": {"Members": [link(f"{SYSTEMS}/2/")]}, f"{SYSTEMS}/2/": {"PowerState": "Off"}}
+    with pytest.raises(PowerError, match=r"set `system`.*: 1, 2"):
+        gateway(bmc.power).status()
+    assert gateway(bmc.power | {"system": "2"}).status() is Power.OFF
+
+
+def test_a_redirected_reset_is_still_posted(bmc):
+    bmc.pages |= {RESET: [(301, {"Location": "/reset/"}, b"")], "/reset/": [(200, {}, b"")]}
+    gateway(bmc.power).shut_down()
+    assert bmc.resets == ["GracefulShutdown"] * 2
+
+
+def test_the_password_does_not_follow_a_link_to_another_origin(bmc):
+    bmc.pages[SYSTEMS] = {"Members": [link(f"http://localhost:{bmc.server_port}{SYSTEM}")]}
+    with pytest.raises(PowerError, match="points to http://localhost"):
+        gateway(bmc.power).status()
+
+
+@pytest.mark.parametrize(
+    ("page", "cause"),
+    [
+        (b"<html>", "with JSON"),
+        (b"[]", "with JSON"),
+        (b" " * 5_000_000, "limit"),
+        ({"Members": None}, "no computer system"),
+    ],
+    ids=["html", "list", "huge", "empty"],
+)
+def test_a_strange_reply_is_a_clear_error(bmc, page, cause):
+    bmc.pages[SYSTEMS] = page
+    with pytest.raises(PowerError, match=cause):
+        gateway(bmc.power).status()
+
+
+@pytest.mark.parametrize(
+    ("metrics", "systems", "watts"),
+    [({"Reading": 212.5}, 1, 212.5), ({"Reading": None}, 1, 344), ({"Reading": 900}, 4, None)],
+)
+def test_power_is_read_from_a_chassis_that_holds_only_this_system(bmc, metrics, systems, watts):
+    bmc.system["Links"] = {"Chassis": [link("/chassis")]}
+    links = {"ComputerSystems": [link(SYSTEM)] * systems}
+    bmc.pages["/chassis"] = {"EnvironmentMetrics": link("/metrics"), "Power": link("/power"), "Links": links}
+    bmc.pages |= {"/metrics": {"PowerWatts": metrics}, "/power": {"PowerControl": [{"PowerConsumedWatts": 344}]}}
+    assert gateway(bmc.power).watts() == watts
+
+
+@pytest.mark.parametrize(
+    ("address", "origin"),
+    [
+        ("BMC1", "https://bmc1:443"),
+        ("bmc1:8443", "https://bmc1:8443"),
+        ("https://bmc1/redfish/v1/", "https://bmc1:443"),
+        ("2001:db8::1", "https://[2001:db8::1]:443"),
+        ("https://[2001:db8::1]:8443", "https://[2001:db8::1]:8443"),
+    ],
+)
+def test_an_address_may_be_written_in_any_usual_way(address, origin):
+    assert host_with({"driver": "redfish", "address": address}).power.origin == origin

@@ -1,0 +1,84 @@
+import pytest
+
+from powerd.settings.loading import load_settings
+
+SHEET = "name,uri,bmc,username,password,rack,memory_gib,owner\n" + "".join(
+    f"kvm{n:02},qemu+ssh://root@kvm{n:02}.example.com/system,192.0.2.{n + 100},admin,hunter2,r{n // 21 + 1},256,ops\n"
+    for n in range(1, 41)
+)
+
+
+@pytest.fixture
+def init(powerd, tmp_path):
+    def run(*arguments, **options):
+        done = powerd("--config", "c.yaml", "init", *arguments, **options)
+        done.text = (tmp_path / "c.yaml").read_text() if (tmp_path / "c.yaml").exists() else None
+        done.settings = None if done.returncode else load_settings(tmp_path / "c.yaml")
+        return done
+
+    return run
+
+
+def test_uris_become_a_range_in_a_commented_dry_run_file(init):
+    uris = ["qemu+ssh://powerd@kvm[01-39].example.com/system", "qemu+ssh://powerd@kvm40.example.com/system"]
+    done = init(*uris, "--bmc", "{name}-bmc", "--migrate", "--set", "policy.min_hosts=3", env={"TZ": "Asia/Tokyo"})
+    settings, last = done.settings, done.settings.hosts[-1]
+    assert (settings.mode, settings.timezone, settings.policy.min_hosts) == ("dry-run", "Asia/Tokyo", 3)
+    assert (len(settings.hosts), last.name, last.uri, last.power.address) == (40, "kvm40", uris[1], "kvm40-bmc")
+    assert '- name: "kvm[01-40]"' in done.text and "# The fewest hosts" in done.text
+    assert "bmc-password" in done.stdout and "doctor" in done.stdout
+
+
+def test_a_spreadsheet_of_forty_hosts_stays_short_and_its_passwords_stay_out(init, tmp_path):
+    (tmp_path / "hosts.csv").write_text("Rack plan\n\n" + SHEET.replace(",", ";"), "utf-8-sig", newline="\r\n")
+    done = init("hosts.csv", "--no-migrate")
+    host = done.settings.hosts[29]
+    assert (host.name, host.rack, host.power.address, host.power.username) == ("kvm30", "r2", "192.0.2.130", "admin")
+    assert host.usable_mib(0) == pytest.approx(256 * 1024 * 0.98 - 1024, abs=1)
+    assert done.text.count("- name:") == 2
+    assert "hunter2" not in done.text + done.stdout + done.stderr
+    assert "'password' was not copied" in done.stderr and "not used: owner" in done.stderr
+
+
+def test_each_row_may_have_its_own_driver(init, tmp_path):
+    rows = "a,,bmc-a,52:54:00:00:00:01\nb,,https://bmc-b,\nc,wol,,52:54:00:00:00:03\nd,,,52:54:00:00:00:04\n"
+    (tmp_path / "hosts.csv").write_text("Host,Driver,BMC address,MAC\n" + rows)
+    done = init("hosts.csv", "--migrate")
+    assert [host.power and host.power.driver for host in done.settings.hosts] == ["ipmi", "redfish", "wol", None]
+    assert "add a `power` section for d" in done.stdout
+
+
+def test_a_file_of_uris_is_a_list_of_hosts(init, tmp_path):
+    (tmp_path / "uris").write_text(
+        "# mine\nqemu+tls://a.x/system\n\nqemu+tls://a.y/system\nqemu+unix:///system?socket=/s\n"
+    )
+    assert [host.name for host in init("uris", "--migrate").settings.hosts] == ["a.x", "a.y", "host3"]
+
+
+@pytest.mark.parametrize(("answer", "migrate"), [("y\n", True), ("\n", False)])
+def test_it_asks_whether_vms_may_move(init, answer, migrate):
+    done = init("qemu+ssh://a/system", stdin=answer)
+    assert "May powerd move VMs?" in done.stderr
+    assert done.settings.policy.migrate is migrate
+
+
+def test_without_an_answer_nothing_is_written(init):
+    done = init("qemu+ssh://a/system", status=2)
+    assert "--no-migrate" in done.stderr and done.text is None
+
+
+def test_an_existing_file_is_replaced_only_on_request_and_then_kept(init, tmp_path):
+    (tmp_path / "c.yaml").write_text("mine")
+    assert init("qemu+ssh://a/system", "--migrate", status=2).text == "mine"
+    assert init("qemu+ssh://a/system", "--migrate", "--force").settings.hosts[0].name == "a"
+    assert (tmp_path / "c.yaml.bak").read_text() == "mine"
+
+
+def test_a_mistake_in_the_spreadsheet_is_named_with_its_line(init, tmp_path):
+    (tmp_path / "hosts.csv").write_text(SHEET.replace("192.0.2.103", "192.0.2.102"))
+    done = init("hosts.csv", "--migrate", status=2)
+    assert "hosts.csv, line 4: hosts[kvm03].power" in done.stderr and done.text is None
+
+
+def test_a_password_in_a_uri_is_refused(init):
+    assert "hunter2" not in init("qemu+ssh://root:hunter2@a/system", "--migrate", status=2).stderr

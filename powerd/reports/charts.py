@@ -6,17 +6,15 @@ from datetime import datetime, tzinfo
 from typing import Any
 
 import matplotlib as mpl
-from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from powerd.charts import as_dates, time_axis
 from powerd.reports.period import PeriodReport
 
 _USED, _SAVED, _UNSERVED, _GRID = "#4c83c3", "#3aa675", "#e0533d", "#8884"
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "powerd", "font.size": 10}
-_DATE_LABELS = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"]
-_SECONDS_A_DAY = 86400
 
 
 def energy_chart(report: PeriodReport, zone: tzinfo) -> str:
@@ -48,17 +46,14 @@ def load_chart(report: PeriodReport, zone: tzinfo) -> str:
             rows.append((rows[-1][0], math.nan, math.nan, math.nan))  # a gap stays a gap
         rows += [(point.time + s, point.demand, point.capacity, point.unserved) for s in (0, report.point_seconds)]
     times, demand, capacity, unserved = zip(*rows, strict=True)
-    days = [time / _SECONDS_A_DAY for time in times]
+    days = as_dates(times)
     with mpl.rc_context(_STYLE):
         axes = _axes("Cores")
         axes.fill_between(days, demand, color=_USED, alpha=0.55, linewidth=0, label="Demand")
         axes.plot(days, capacity, color=_SAVED, linewidth=1.2, label="Capacity on")
         if report.unserved_core_hours:
             axes.fill_between(days, unserved, color=_UNSERVED, linewidth=0, label="Unserved")
-        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=9)  # type: ignore[no-untyped-call]
-        axes.xaxis.set_major_locator(locator)
-        labels = dates.ConciseDateFormatter(locator, zone, _DATE_LABELS, show_offset=False)  # type: ignore[no-untyped-call]
-        axes.xaxis.set_major_formatter(labels)
+        time_axis(axes, zone)
         axes.margins(x=0)
         return _svg(axes)
 

@@ -27,6 +27,8 @@ _STATE = ("etc/qemu", "etc/storage", "etc/secrets", "var/lib/libvirt/qemu")
 
 
 class Lab:
+    script_path = HERE / "lab.sh"
+
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="powerd-lab-", dir="/tmp"))  # short, as it holds sockets
         self._claim, first_port = _claim_ports()
@@ -40,7 +42,7 @@ class Lab:
         self._used = False
 
     def script(self, command, *arguments, **environment):
-        return _run(["bash", HERE / "lab.sh", command, self.folder, *arguments], env={**os.environ, **environment})
+        return _run(["bash", self.script_path, command, self.folder, *arguments], env={**os.environ, **environment})
 
     def virsh(self, host, *arguments, stdin=None):
         return _run(["virsh", "-q", "-c", self.uris[host], *arguments], input=stdin)

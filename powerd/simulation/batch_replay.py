@@ -22,6 +22,7 @@ from powerd.simulation.batch_scheduler import BatchScheduler
 
 BOOT_SECONDS = 600
 TIMEOUT_MINUTES = (5, 10, 30, 60)
+_LONGEST_LULL = 7 * 86400
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class BatchReplay:
         while not scheduler.finished:
             controller.tick(scheduler.now)
             ticks += 1
+            if scheduler.deserted_for(_LONGEST_LULL):  # a hole in the log, which would take hours to tick through
+                ticks = max(ticks, int((self._jobs[scheduler.submitted].submit - self._start) / settings.interval))
             scheduler.run_until(self._start + ticks * settings.interval)
             progress(scheduler.submitted)
         return self._score("powerd", scheduler)

@@ -43,7 +43,7 @@ class BatchScheduler:
         self.changes = 0
         """Rises whenever jobs or nodes have changed."""
         self.submitted = 0
-        self._wanted = 0.0
+        self._wanted, self._last_end = 0.0, now
         self._events: list[tuple[float, bool, int]] = []  # when, whether it is an end, and the job
         self._running: Ints = np.zeros(len(nodes.cores), np.int64)
         self._working, self._worked_seconds = 0, 0.0
@@ -59,6 +59,10 @@ class BatchScheduler:
     def idle_node_seconds(self) -> float:
         """Powered, and running no job."""
         return self.nodes.powered_seconds(self.now) - self._worked_seconds
+
+    def deserted_for(self, seconds: float) -> bool:
+        """Whether it has had no job for that long."""
+        return not self.queue and not self.allocations and self.now - self._last_end > seconds
 
     def run_until(self, time: float) -> None:
         """Stops early when the last job has ended."""
@@ -105,6 +109,7 @@ class BatchScheduler:
         self._running[rows] -= 1
         self._idle_since[rows] = self.now
         self._working = int(np.count_nonzero(self._running))
+        self._last_end = self.now
         self._wanted -= self.jobs[job].cores
 
     def _schedule(self) -> None:

@@ -98,6 +98,10 @@ class SlurmLab:
             call = f"from powerd.cli.slurm_programs import {request}; {request}()"
             run = f'exec {sys.executable} -c "{call}" --config {self.config} "$@" 2>>{folder}/programs.log'
             self._script(f"powerd-slurm-{request}", run)
+        switch = str(self.folder / "switch")
+        commands = {"on": "on", "shutdown": "off", "status": "status"}
+        power = {"driver": "command"} | {key: [switch, word, "{name}"] for key, word in commands.items()}
+        self.host_defaults = {"boot_time": "4s", "rack": "a", "power": power}
         self.configure()
         self._environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
         namespaces = ["unshare", "--pid", "--net", "--uts", "--mount-proc", "--kill-child"]
@@ -117,9 +121,6 @@ class SlurmLab:
         self._process.wait()
 
     def configure(self, **changes):
-        switch = str(self.folder / "switch")
-        commands = {"on": "on", "shutdown": "off", "status": "status"}
-        power = {"driver": "command"} | {key: [switch, word, "{name}"] for key, word in commands.items()}
         settings = {
             "mode": "live",
             "platform": "slurm",
@@ -128,7 +129,7 @@ class SlurmLab:
             "forecast": {"step": "1s"},
             "policy": {"spare_hosts": 0},
             "timeouts": {"read": "60s"},
-            "host_defaults": {"boot_time": "4s", "rack": "a", "power": power},
+            "host_defaults": self.host_defaults,
             "hosts": [{"name": "n[1-3]", "pool": "cpu"}, {"name": "g1", "pool": "gpu"}],
         }
         self.config.write_text(yaml.safe_dump(settings | changes))

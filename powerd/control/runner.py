@@ -42,7 +42,9 @@ class ThreadRunner:
             work()
 
     def gather(self, reads: Sequence[Callable[[], T]]) -> list[T]:
-        with ThreadPoolExecutor(max(1, len(reads))) as threads:
+        if len(reads) < 2:
+            return [read() for read in reads]
+        with ThreadPoolExecutor(len(reads)) as threads:
             return list(threads.map(_call, reads))
 
 

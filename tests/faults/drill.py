@@ -92,7 +92,9 @@ class Drill:
     def restart(self):
         """As after kill -9: work that had not begun is lost, and so is all that was not stored."""
         self.runner, self.room.seen = HeldRunner(), {}
-        wiring = Wiring(self.room, {name: Bmc(self.room, name) for name in SIZES}, planner=self._planner)
+        wiring = Wiring(
+            self.room, {name: Bmc(self.room, name) for name in SIZES}, runs_hooks=True, planner=self._planner
+        )
         if self.settings.mode == "dry-run":
             wiring = shadow_of(wiring, Fleet(self.settings.hosts))
         self.controller = Controller(self.settings, {"default": wiring}, self.store, self.runner)

@@ -1,0 +1,79 @@
+import sys
+
+import pytest
+
+from tests.faults.drill import Drill
+
+
+def python(code, **more):
+    return [{"command": [sys.executable, "-S", "-c", code], **more}]
+
+
+def drill_with(**hooks):
+    drill = Drill(always_on="abdef", hooks=hooks)
+    drill.start_guest("a")
+    return drill
+
+
+@pytest.mark.parametrize(
+    ("hook", "cause"),
+    [
+        (python("raise SystemExit('ceph is rebalancing')"), "ceph is rebalancing"),
+        (python("import time; time.sleep(60)", timeout=0.2), "did not finish within 0.2 s"),
+        ([{"command": ["/no/such/program"]}], "No such file"),
+    ],
+)
+def test_a_hook_that_fails_in_any_way_vetoes_a_power_off(hook, cause):
+    drill = drill_with(before_sleep=hook)
+    drill.run(20)
+    assert (drill.state("c"), drill.sent("shut down")) == ("on", [])
+    assert drill.said("keeping c on after all") and drill.said(cause)
+
+
+def test_a_hook_vetoes_a_migration_and_so_its_drain():
+    drill = drill_with(before_move=python("raise SystemExit('a backup is running')"))
+    drill.start_guest("c")
+    drill.run_until(lambda: drill.said("a backup is running"))
+    assert (drill.state("c"), drill.sent("migrate")) == ("on", [])
+
+
+def test_a_woken_host_is_in_service_only_once_the_ready_hook_agrees(tmp_path):
+    drill = drill_with(ready=[{"command": ["test", "-e", str(tmp_path / "healthy")]}])
+    drill.run_until(lambda: drill.state("c") == "asleep")
+    drill.request("wake", "c")
+    drill.run(6)
+    assert drill.state("c") == "booting"
+    (tmp_path / "healthy").touch()
+    drill.run_until(lambda: drill.state("c") == "on", 3)
+
+
+def test_hooks_hear_of_moves_sleeps_wakes_and_failures_and_names_stay_text(tmp_path):
+    facts = "print(*(os.environ.get('POWERD_' + key, '-') for key in ('EVENT', 'HOST', 'VM')), file=open(%r, 'a'))"
+    hook = python("import os;" + facts % str(tmp_path / "heard"))
+    drill = drill_with(after_move=hook, after_sleep=hook, after_wake=hook, on_failure=hook)
+    guest = drill.room.guests.pop(drill.start_guest("c").name)
+    guest.name = "$(echo);x"
+    drill.room.guests[guest.name] = guest
+    drill.run_until(lambda: drill.state("c") == "asleep")
+    drill.room.machines["c"].faults.add("never boots")
+    drill.request("wake", "c")
+    drill.run_until(lambda: drill.state("c") == "quarantined")
+    drill.room.machines["c"].faults.clear()
+    drill.run_until(lambda: drill.state("c") == "on")
+    drill.tick()
+    heard = (tmp_path / "heard").read_text().splitlines()
+    assert heard == ["after_move c $(echo);x", "after_sleep c -", "on_failure c -", "after_wake c -"]
+
+
+def test_a_hook_is_not_told_the_passwords(monkeypatch):
+    monkeypatch.setenv("DATABASE_SECRET", "hunter2")
+    hook = python("import os; raise SystemExit('I know [%s]' % os.environ['DATABASE_SECRET'])")
+    drill = Drill(hooks={"before_sleep": hook}, database_login={"password_env": "DATABASE_SECRET"})
+    drill.run_until(lambda: drill.said("I know []"), 20)
+
+
+def test_dry_run_runs_no_hook(tmp_path):
+    hook = [{"command": ["touch", str(tmp_path / "ran")]}]
+    drill = Drill("dry-run", hooks={"before_sleep": hook, "after_sleep": hook})
+    drill.run_until(lambda: len(drill.hosts_in("asleep")) == 5)
+    assert not (tmp_path / "ran").exists()

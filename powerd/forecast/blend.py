@@ -1,5 +1,6 @@
 """The default model: Holt-Winters models blended, and their bands calibrated, on recent out-of-sample errors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +11,15 @@ from powerd.cluster.columns import Floats, Ints
 from powerd.forecast.calibration import Calibration
 from powerd.forecast.ensemble import Ensemble
 from powerd.forecast.fitting import Fit, History, fit_holt_winters
-from powerd.forecast.prediction import CHANCES, FORECAST, Prediction
+from powerd.forecast.prediction import CHANCES, FORECAST, HIGH80, HIGH95, Prediction
 from powerd.forecast.regression import OnlineRegression
 from powerd.forecast.signals import FIRST_WIDTH_WEIGHTS, Signals
+from powerd.forecast.surprises import Surprises
 
 # Predictions are checked a block of steps at a time, which costs little more than checking one.
 _BLOCK, _EARLY_BLOCK, _EARLY_SAMPLES = 24, 4, 96
 _LONG_GAP = 12
-_NOTABLE_INFLUENCE = 0.25
+_NOTABLE_INFLUENCE = 0.2
 _ROUNDING = 1e-9
 
 
@@ -49,40 +51,52 @@ class Blend:
         self._unchecked: list[tuple[int, float]] = []
         self._index: int | None = None
         self._predictions = 0
-        self._expected: float | None = None
+        self._expected = 0.0
+        self._surprises = Surprises()
         self.name = self._describe()
 
     def remember(self, index: int, time: float, value: float) -> None:
-        if self._index is None or index - self._index > _LONG_GAP:
-            self._expected = None
-            for member in self._ensemble.members:
-                member.restart(time, value)
-        self._index = index
-        for member in self._ensemble.members:
-            member.add(time, value)
+        self._smooth(index, time, value, restart=self._after_gap(index))
 
     def add(self, index: int, time: float, value: float) -> Prediction:
-        self.remember(index, time, value)
-        if self._expected is None:
-            self._signals.restart(value)
-        error = self._signals.usual_error if self._expected is None else abs(value - self._expected)
-        self._signals.add(time, value, error)
-        self._unchecked.append((index, value))
+        after_gap = not self._predictions or self._after_gap(index)
+        expected = value if after_gap else self._expected
+        taken, jumped = self._surprises.judge(value, expected, self._signals.lasting_error)
+        if restart := after_gap or jumped:
+            self._signals.restart(taken)
+        self._smooth(index, time, taken, restart)
+        self._signals.add(time, taken, self._signals.usual_error if restart else abs(taken - expected))
+        self._unchecked.append((index, taken))
         if index - self._unchecked[0][0] + 1 >= (_BLOCK if self._predictions >= _EARLY_SAMPLES else _EARLY_BLOCK):
             self._learn()
-        return self._predict(index)
+        rows = self._predict(index)
+        if taken < value:
+            rows[HIGH80 : HIGH95 + 1] += value - taken
+        return Prediction(self._horizons, rows, value - taken)
 
     def refit_due(self) -> Callable[[], Refit] | None:
         histories, fit_widths = self._ensemble.due(), self._calibration.refit_due()
         return partial(_refit, histories, fit_widths) if histories or fit_widths else None
 
     def adopt(self, refit: Refit) -> None:
+        if self._ensemble.gains_season(refit.members):
+            self._regression.loosen()
         self._ensemble.adopt(refit.members)
         if refit.widths is not None:
             self._calibration.adopt(refit.widths)
         self.name = self._describe()
 
-    def _predict(self, index: int) -> Prediction:
+    def _after_gap(self, index: int) -> bool:
+        return self._index is None or index - self._index > _LONG_GAP
+
+    def _smooth(self, index: int, time: float, value: float, restart: bool) -> None:
+        self._index = index
+        for member in self._ensemble.members:
+            if restart:
+                member.restart(time, value)
+            member.add(time, value)
+
+    def _predict(self, index: int) -> Floats:
         slot = index % len(self._records)
         record, self._made_at[slot] = self._records[slot], index
         centre, width, rows = record[self._centre], record[self._width], record[self._rows]
@@ -93,7 +107,8 @@ class Blend:
         record[-1] = self._signals.usual_error
         self._expected = forecast.item(0)
         self._predictions += 1
-        return Prediction(self._horizons, np.maximum(rows, 0.0))
+        clipped: Floats = np.maximum(rows, 0.0)
+        return clipped
 
     def _learn(self) -> None:
         indices, values = np.array(self._unchecked).T
@@ -112,7 +127,9 @@ class Blend:
         self._regression.learn(centre * per_unit[..., None], (values - rows[FORECAST]) * per_unit)
 
     def _describe(self) -> str:
-        members = zip(self._ensemble.seasonal, self._regression.influence(), strict=False)
-        names = dict.fromkeys(member.season.name for member, influence in members if influence > _NOTABLE_INFLUENCE)
+        influences: dict[str, float] = defaultdict(float)
+        for member, influence in zip(self._ensemble.seasonal, self._regression.influence(), strict=False):
+            influences[member.season.name] += influence
+        names = [name for name, influence in influences.items() if influence > _NOTABLE_INFLUENCE]
         *others, last = names or ["no"]
         return f"Holt-Winters, {', '.join(others)} and {last} seasons" if others else f"Holt-Winters, {last} season"

@@ -17,8 +17,10 @@ SHORTAGE_PRICE = 40.0
 """Of unserved demand, against a running host. At this price the top of a 95% band is about the right capacity."""
 _WEAR_STEPS, _WEAR_BOOTS = 6, 3
 """A boot's wear is priced as running for this many steps or this many boot times, whichever is longer."""
+_LONGEST_WEAR_STEP = 300
+"""Longer steps do not make a boot any dearer."""
 
-# In multiples of a boot's wear.
+# In holds.
 _PEAK_WINDOWS = (6, 16, 48)
 _HALF_LIFE = 170
 
@@ -34,7 +36,8 @@ def lead_steps(lead_seconds: float, step: float) -> int:
     return math.ceil(lead_seconds / step - 1e-9) + 1
 
 
-def wear_steps(lead: int) -> int:
+def hold_steps(lead: int) -> int:
+    """About the shortest sleep that pays."""
     return max(_WEAR_STEPS, _WEAR_BOOTS * (lead - 1))
 
 
@@ -49,9 +52,10 @@ class CapacityPolicy:
     def __init__(self, settings: Settings, lead: int) -> None:
         self._shortage = SHORTAGE_PRICE / settings.policy.risk
         self._extra_margin = margin_factor(settings.policy.risk) - 1
-        self._shutdown = fmean([host.shutdown_seconds for host in settings.hosts] or [0]) / settings.forecast.step
-        self._windows = [multiple * wear_steps(lead) for multiple in _PEAK_WINDOWS]
-        self._half_life = _HALF_LIFE * wear_steps(lead)
+        self._step = settings.forecast.step
+        self._shutdown_seconds = fmean([host.shutdown_seconds for host in settings.hosts] or [0])
+        self._windows = [multiple * hold_steps(lead) for multiple in _PEAK_WINDOWS]
+        self._half_life = _HALF_LIFE * hold_steps(lead)
         self._loads = Recent(1, self._windows[-1])
         self._usual_width = 0.0
         self._count = 0
@@ -66,28 +70,31 @@ class CapacityPolicy:
 
     def add(self, index: int, load: float, prediction: Prediction, lead: int) -> None:
         self._count += 1
-        self._loads.add(load)
+        # A strategy covers a one-off for as long as it lasts, so no rule need hold capacity for it.
+        usual_load = load - prediction.doubt
+        self._loads.add(usual_load)
         self.look_ahead(prediction, lead)
         self._usual_width = self._clues.usual_width
         self._peaks.add(index, load, index + lead, *self._near)
-        self._untried.append((load, *self._clues))
+        self._untried.append((usual_load, *self._clues))
 
     def look_ahead(self, prediction: Prediction, lead: int) -> None:
         """Reads the latest prediction for this boot time."""
         near = prediction.first(lead)
         forecasts, highs = near[FORECAST].tolist(), near[HIGH95].tolist()
-        then, width = forecasts[-1], highs[-1] - forecasts[-1]
+        then, width = forecasts[-1], highs[-1] - prediction.doubt - forecasts[-1]
         later = prediction.rows[FORECAST, prediction.horizons.searchsorted(lead) :].tolist() or [then]
-        usual_width = self._usual_width + max(_WIDTH_RATE, 1 / self._count) * (width - self._usual_width)
+        rate = max(_WIDTH_RATE, 1 / self._count)
+        usual_width = self._usual_width + rate * (width - self._usual_width)
         loads = self._loads.rows[0]
         peaks = [(recent := loads[-window:]).item(recent.argmax()) for window in self._windows]
         self._clues = Clues(then, width, usual_width, sum(later) / len(later) - then, *peaks)
         self._near = max(forecasts), max(highs) - max(forecasts)
 
-    def levels(self, lead: int, host_cores: float) -> tuple[float, float]:
+    def levels(self, boot_seconds: float, host_cores: float) -> tuple[float, float]:
         """The cores to wake hosts for, and those to keep on."""
         if len(self._untried) >= _BLOCK:
-            self._learn(Prices(lead, self._shortage, wear_steps(lead) + self._shutdown), host_cores)
+            self._learn(self._prices(boot_seconds), host_cores)
         wake, keep = (self._weights @ self._clues + self._shift(self._clues.usual_width, host_cores)).tolist()
         wake = max(wake, self._clues.forecast, 0.0)
         return wake, max(keep, wake, self._near[0])
@@ -96,10 +103,17 @@ class CapacityPolicy:
         """That demand stays at or under `cores` until a host woken now can serve."""
         return self._peaks.chance(cores, *self._near)
 
+    def _prices(self, boot_seconds: float) -> Prices:
+        wear = max(_WEAR_STEPS * min(self._step, _LONGEST_WEAR_STEP), _WEAR_BOOTS * boot_seconds)
+        return Prices(
+            lead_steps(boot_seconds, self._step), self._shortage, (wear + self._shutdown_seconds) / self._step
+        )
+
     def _shift(self, usual_width: float | Floats, host_cores: float) -> Floats:
         """What all rules add to their two levels. Steady demand gets no overhang: it would go unserved for sure."""
         overhang = usual_width * host_cores / (usual_width + host_cores)
-        return self._extra_margin * usual_width - overhang * _OVERHANG
+        shift: Floats = self._extra_margin * usual_width - overhang * _OVERHANG
+        return shift
 
     def _learn(self, prices: Prices, host_cores: float) -> None:
         untried = np.array(self._untried)

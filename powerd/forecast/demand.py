@@ -8,7 +8,7 @@ from functools import partial
 from powerd.cluster.demand import Bands, Capacity, DemandOutlook
 from powerd.cluster.records import Sample
 from powerd.forecast.blend import Blend
-from powerd.forecast.capacity import CapacityPolicy, lead_steps, margin_factor, wear_steps
+from powerd.forecast.capacity import CapacityPolicy, hold_steps, lead_steps, margin_factor
 from powerd.forecast.prediction import FORECAST, HIGH95, Model, Prediction, horizons_for
 from powerd.forecast.recent import Recent
 from powerd.forecast.simple import MEMORY, SimpleSmoothing
@@ -105,11 +105,11 @@ class DemandForecaster:
             self._lead = lead
             self._policy.look_ahead(self.prediction, lead)
         newest = self._time + self._step
-        cores, keep_cores = self._policy.levels(lead, host_cores)
+        cores, keep_cores = self._policy.levels(lead_seconds, host_cores)
         until = newest + lead * self._step
         chance = self._policy.chance
         capacity = Capacity(cores, keep_cores, *self._memory_levels(), until, chance(cores), chance(keep_cores))
-        cpu, memory = self._bands(self.prediction, newest), self._memory and self._bands(self._memory, newest)
+        cpu, memory = self._bands(self.prediction, newest), self._bands(self._memory, newest) if self._memory else None
         return DemandOutlook(self._count, newest, self.model, self.problem, cpu, memory, times, loads, mibs, capacity)
 
     def _take(self, sample: Sample) -> tuple[float, ...]:
@@ -139,9 +139,9 @@ class DemandForecaster:
         """Memory cannot be shared out when short, so it follows its band and holds its recent peak."""
         if self._memory is None:
             return 0.0, 0.0
-        forecast, high = self._memory.first(self._lead + wear_steps(self._lead))[[FORECAST, HIGH95]]
+        forecast, high = self._memory.first(self._lead + hold_steps(self._lead))[[FORECAST, HIGH95]]
         tops = (forecast + self._margin * (high - forecast)).tolist()
-        peak = float(self._recent.rows[2, -2 * wear_steps(self._lead) :].max())
+        peak = float(self._recent.rows[2, -2 * hold_steps(self._lead) :].max())
         return max(0.0, *tops[: self._lead]), max(peak, *tops)
 
     def _bands(self, prediction: Prediction, start: float) -> Bands:

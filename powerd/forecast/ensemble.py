@@ -32,6 +32,9 @@ class Ensemble:
         """The members that want a fit, by number. A season's first is due once the history holds two."""
         return {n: member.history() for n, member in enumerate(self.members) if member.closed >= self._due[n]}
 
+    def gains_season(self, fits: Mapping[int, Fit]) -> bool:
+        return not all(self.members[number].fitted for number in fits)
+
     def adopt(self, fits: Mapping[int, Fit]) -> None:
         for number, fit in fits.items():
             member = self.members[number]

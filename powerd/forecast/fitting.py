@@ -114,7 +114,7 @@ def _typical_profile(values: Floats, slots: int) -> Floats:
     whole = np.pad(distances, (0, -len(values) % slots), constant_values=np.nan)
     cycles = np.ma.masked_invalid(whole.reshape(-1, slots))
     # Clipping keeps a one-off spike from coming back every season.
-    usual = np.ma.median(cycles, axis=0)
+    usual = np.ma.median(cycles, axis=0)  # type: ignore[no-untyped-call]
     limit = 4 * np.ma.mean(np.abs(cycles - usual))
     profile: Floats = (usual + (cycles - usual).clip(-limit, limit).mean(axis=0)).filled(0.0)
     return profile

@@ -29,6 +29,8 @@ class Prediction:
     horizons: Ints
     rows: Floats
     """A column for each horizon."""
+    doubt: float = 0.0
+    """The part of the newest value that is taken for a one-off. In case it lasts, the upper bounds include it."""
 
     def at(self, steps: Ints) -> Floats:
         """Columns for any distances. Past the last horizon the bands widen as those of a random walk."""

@@ -8,6 +8,7 @@ _CAUTION = 30
 """How many samples the first weights, all zero, are worth."""
 _HALF_LIFE = 1500
 _OUTLIER = 2.0
+_KEPT_AT_A_CHANGE = 0.05
 
 
 class OnlineRegression:
@@ -27,6 +28,11 @@ class OnlineRegression:
         self._samples = fading * self._samples + errors.shape[1]
         step = np.linalg.solve(self._information + self._caution, weighted @ errors[..., None])
         self.weights = self.weights + step[..., 0]
+
+    def loosen(self) -> None:
+        """For when a signal first appears: the weights were learnt without it."""
+        self._information *= _KEPT_AT_A_CHANGE
+        self._samples *= _KEPT_AT_A_CHANGE
 
     def influence(self) -> Floats:
         """How far each signal has typically moved the result, in usual errors, in the model where it counts most."""

@@ -35,8 +35,12 @@ class Signals:
     def usual_error(self) -> float:
         return (self._errors[1] + self._errors[2]) / 2
 
+    @property
+    def lasting_error(self) -> float:
+        return self._errors[2]
+
     def restart(self, value: float) -> None:
-        """After a long gap. What is known about errors still holds."""
+        """After a long gap or a jump in level. What is known about errors still holds."""
         self._levels = [value] * len(_LEVEL_RATES)
         self._values = Recent(1, _LONG)
 

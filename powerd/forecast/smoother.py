@@ -41,8 +41,8 @@ class Smoother:
         self._slot_seconds = season.seconds / season.slots
         self._history: deque[tuple[int, float]] = deque(maxlen=season.window)
         self._open_slot, self._sum, self._samples = 0, 0.0, 0
-        self._distances = np.array([0, *horizons])
-        self._in_slots = self._distances * step / self._slot_seconds
+        self._distances: Ints = np.array([0, *horizons])
+        self._in_slots: Floats = self._distances * step / self._slot_seconds
         self._centres = np.arange(-1, season.slots + 1) + 0.5
         self._wrapped = np.arange(-1, season.slots + 1) % season.slots
 
@@ -71,7 +71,7 @@ class Smoother:
         position = time % self.season.seconds / self._slot_seconds
         if self._slot_seconds == self._step:
             return self.profile.take(self._distances + int(position), mode="wrap")
-        positions = (self._in_slots + position) % self.season.slots
+        positions: Floats = (self._in_slots + position) % self.season.slots
         return np.interp(positions, self._centres, self.profile[self._wrapped])
 
     def history(self) -> History:

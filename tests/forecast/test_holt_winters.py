@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from statsmodels.tsa.holtwinters import ExponentialSmoothing
+
+from powerd.forecast.fitting import fit_holt_winters
+from powerd.forecast.smoother import Season, Smoother
+from tests.forecast.series import DAY, HOUR, noise, office
+
+HORIZONS = np.arange(1, 13)
+
+
+def daily(step=HOUR, **rates):
+    return Smoother(Season.of("daily", DAY, step, most_slots=24, cycles=14), step, HORIZONS, **rates)
+
+
+def feed(smoother, values, first=0, step=HOUR):
+    for index, value in enumerate(values, first):
+        smoother.add((index + 0.5) * step, value)
+
+
+@pytest.mark.parametrize("step", [HOUR, 300])
+def test_the_seasonal_update_equals_the_filter_of_statsmodels(step):
+    values, profile = office(5, step), noise(24)
+    smoother = daily(step, alpha=0.2, gamma=0.3)
+    smoother.level, smoother.profile = 90.0, profile.copy()
+    feed(smoother, values, step=step)
+    known = {"initialization_method": "known", "initial_level": 90.0, "initial_seasonal": profile}
+    model = ExponentialSmoothing(values.reshape(120, -1).mean(axis=1), seasonal="add", seasonal_periods=24, **known)
+    theirs = model.fit(smoothing_level=0.2, smoothing_seasonal=0.3, optimized=False)
+    assert smoother.level + smoother.ahead(119.5 * HOUR)[0] == pytest.approx(theirs.level[-1] + theirs.season[-1])
+    assert smoother.level + smoother.profile[:12] == pytest.approx(theirs.forecast(12), abs=1e-9)
+
+
+def test_the_update_without_a_season_equals_the_filter_of_statsmodels():
+    values = office(2, HOUR)
+    smoother = Smoother(Season("none", HOUR, 1, 100), HOUR, HORIZONS, alpha=0.4)
+    feed(smoother, values)
+    model = ExponentialSmoothing(values, initialization_method="known", initial_level=0.0)
+    assert smoother.level == pytest.approx(model.fit(smoothing_level=0.4, optimized=False).forecast(1)[0], abs=1e-9)
+
+
+def test_a_fit_that_arrives_late_catches_up():
+    values, prompt, late = office(4, HOUR), daily(), daily()
+    feed(prompt, values[:60])
+    fit = fit_holt_winters(prompt.history())
+    prompt.adopt(fit)
+    feed(prompt, values[60:], 60)
+    feed(late, values)
+    late.adopt(fit)
+    assert late.level + late.profile == pytest.approx(prompt.level + prompt.profile)
+
+
+@pytest.mark.parametrize("missing", [0, 5, 24 * 400 + 7])
+def test_a_fit_keeps_the_time_of_day_across_a_gap(missing):
+    day, smoother = 100 + 30 * (np.arange(24) == 9), daily()
+    hours = np.r_[7:60, 60 + missing : 130 + missing]
+    for hour in hours:
+        feed(smoother, [day[hour % 24]], hour)
+    fit = fit_holt_winters(smoother.history())
+    assert fit.level + fit.profile == pytest.approx(day, abs=1)

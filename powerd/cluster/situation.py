@@ -37,6 +37,15 @@ class Situation:
     def now(self) -> float:
         return self.snapshot.time
 
+    @property
+    def is_batch(self) -> bool:
+        return self.snapshot.arrivals is not None
+
+    @property
+    def min_on(self) -> float:
+        """A batch node that is woken for one short job costs no migration to put back to sleep."""
+        return self.settings.in_steps(self.settings.policy.min_on, 1) if self.is_batch else self.settings.min_on
+
     @cached_property
     def serving(self) -> Mask:
         """On, answering and open to work, and not on its way to sleep."""
@@ -68,7 +77,7 @@ class Situation:
         """What powerd plans to fill."""
         policy = self.settings.policy
         # A batch scheduler hands out whole cores, so it needs no headroom unless the operator asks for some.
-        exact = self.snapshot.arrivals is not None and "max_cpu" not in policy.model_fields_set
+        exact = self.is_batch and "max_cpu" not in policy.model_fields_set
         return self.snapshot.hosts.cores * (1.0 if exact else policy.max_cpu)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from powerd.cluster.columns import Floats, Ints, Mask
+from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 
@@ -26,13 +26,26 @@ def floor_breach(situation: Situation, staying: Mask, destination: Ints) -> Reas
     if (used := situation.snapshot.demand[2]) > mib + _ROUNDING:
         template = "{used:mib} of memory is in use, and {left:mib} would be left{loss}"
         return Reason("floor-memory", template, used=used, left=mib, loss=loss)
-    if spares and situation.snapshot.vms.active.any():
+    if spares and situation.snapshot.vms.active.any() and not _plainly_fits(situation, staying, destination):
         return _stranded_vm(situation, staying, destination)
     return None
 
 
 def _without_largest(sizes: Floats, count: int) -> float:
     return float(np.sort(sizes)[:-count].sum() if count else sizes.sum())
+
+
+def _plainly_fits(situation: Situation, staying: Mask, destination: Ints) -> bool:
+    """A quick proof for the usual case: there would be room even if every VM were as large as the largest."""
+    hosts, vms, spares = situation.snapshot.hosts, situation.snapshot.vms, situation.settings.policy.spare_hosts
+    if vms.huge.any():
+        return False
+    mib, cells = vms.memory_mib * vms.active, destination - NOWHERE
+    free = situation.usable_mib - hosts.fixed_mib - np.bincount(cells, mib, len(hosts) + 1)[1:]
+    slots = np.maximum(free, 0) // max(1.0, float(mib.max())) * staying
+    slots[[host for barred in vms.barred for host in barred]] = 0
+    most_vms = int(np.bincount(cells, minlength=2)[1:].max())
+    return _without_largest(slots, spares) >= spares * most_vms
 
 
 def _stranded_vm(situation: Situation, staying: Mask, destination: Ints) -> Reason | None:

@@ -10,6 +10,7 @@ import numpy as np
 from powerd.cluster.actions import Action, CallOff, CutPower, Drain, Move, Sleep, SwitchWorker, Wake
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
+from powerd.cluster.snapshot import VmState
 from powerd.cluster.states import HostState
 from powerd.placement.filters import broken_rule
 from powerd.policy import rules
@@ -177,6 +178,8 @@ def worker_may_switch(tally: Tally, action: SwitchWorker) -> Reason | None:
     if not action.on:
         started_here = vms.ids[action.vm] in situation.ledger.started_workers
         return rules.halt(situation) or _unless(started_here, "not-ours", "powerd did not start it")
+    if vms.state[action.vm] == VmState.RUNNING:
+        return Reason("running", "it is running already")
     if action.vm in vms.copies or not (situation.receiving & tally.serving)[host]:
         return Reason("target-closed", "its host takes no VMs, or it is also defined on another")
     return _unless(vms.active[action.vm] or tally.has_room_to_start(action.vm), "no-memory", "its host is full")

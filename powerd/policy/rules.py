@@ -95,7 +95,7 @@ def _obstacles(situation: Situation) -> Iterator[Obstacle]:
             end=ledger.hosts[host].retry_at,
         ),
     )
-    min_on = situation.settings.min_on
+    min_on = situation.min_on
     yield (
         ledger.column("switched_at") > now - min_on,
         lambda _: Reason("min-on", "it came up less than {wait:span} ago", wait=min_on),

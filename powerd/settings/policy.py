@@ -29,7 +29,7 @@ class PolicySettings(Section):
     """Whether VMs may be moved. If not, only hosts that are already empty sleep."""
 
     min_on: Seconds | None = None
-    """A host stays on for at least this long. Unset: three forecast steps."""
+    """A host stays on for at least this long. Unset: three forecast steps, or one for Slurm."""
 
     min_off: Seconds | None = None
     """A host stays off for at least this long, unless there is a real shortage. Unset: one forecast step."""

@@ -232,6 +232,9 @@ report:
 #   address: 127.0.0.1
 #   ## The port to listen on.
 #   port: 9476
+#   ## Names under which the server is reached, such as a proxy's. `localhost` and IP addresses always work. Any other
+#   ## name is refused on loopback, and on every address once this is set.
+#   server_names: []
 
 ## Settings that differ by pool, under the pool's name.
 pools:

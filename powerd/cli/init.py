@@ -59,23 +59,25 @@ def init(
     listed = read_hosts(sources, decimal)
     login = {"username": username, "password_file": str(password_file.absolute() if password_file else "bmc-password")}
     for host, _, _ in listed.entries:
-        _complete(host, uri, {"driver": driver} | ({"address": bmc} if bmc else {}) | login)
+        _add_power(host, {"driver": driver} | ({"address": bmc} if bmc else {}) | login)
     changes = [*context.obj.overrides, *(overrides or ())]
     settings = settings_from(starter_tree(listed.entries), Path(), changes)
-    if "migrate" not in settings.policy.model_fields_set or migrate is not None:
-        changes.append(f"policy.migrate={_asked() if migrate is None else migrate}")
+    if settings.platform == "libvirt":
+        for host, _, _ in listed.entries:
+            host.setdefault("uri", uri)
+        if "migrate" not in settings.policy.model_fields_set or migrate is not None:
+            changes.append(f"policy.migrate={_asked() if migrate is None else migrate}")
         settings = settings_from(starter_tree(listed.entries), Path(), changes)
     for note in listed.notes:
         print(f"powerd: {printable(note)}", file=sys.stderr)
     if printing:
-        print(starter_text(settings), end="")
+        sys.stdout.buffer.write(starter_text(settings).encode())
     else:
         _write(path, starter_text(settings), [Path(source) for source in sources if "://" not in source])
         print("\n".join(map(printable, _next_steps(path, settings))))
 
 
-def _complete(host: dict[str, Any], uri: str, usual_power: dict[str, str]) -> None:
-    host.setdefault("uri", uri)
+def _add_power(host: dict[str, Any], usual_power: dict[str, str]) -> None:
     own = host.pop("power", {})
     power = own if own.get("driver") == "wol" else usual_power | own
     if {"password_env", "password_credential"} & own.keys() and "password_file" not in own:

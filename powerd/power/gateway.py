@@ -1,8 +1,12 @@
 """The one way to a host's power driver. BMCs are small computers with few sessions, so calls take turns."""
 
+import errno
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from hashlib import sha256
 from threading import Lock
 from typing import TypeVar
 
@@ -18,6 +22,7 @@ Answer = TypeVar("Answer")
 ATTEMPTS = 3
 _NO_RETRY_AFTER = 30.0
 _LONGEST_QUEUE = 120.0
+_LONGEST_WAIT_FOR_OTHERS = 20.0
 
 
 @dataclass
@@ -28,6 +33,29 @@ class _Line:
 
 # By BMC, so that the gateways from before and after a reload also take turns.
 _lines: dict[str, _Line] = {}
+
+
+@contextmanager
+def _alone_on_this_machine(device: str) -> Iterator[None]:
+    """Makes the daemon and commands take turns, or both could see a host off and both start it.
+
+    The lock is an abstract socket name, which needs no folder and ends with its process. A process that hangs while
+    holding it must not stop a wake, so the wait is short.
+    """
+    name = f"\0powerd-{sha256(device.encode()).hexdigest()}"
+    give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_OTHERS
+    with socket.socket(socket.AF_UNIX) as claim:
+        while _is_taken(claim, name) and time.monotonic() < give_up_at:
+            time.sleep(0.05)
+        yield
+
+
+def _is_taken(claim: socket.socket, name: str) -> bool:
+    try:
+        claim.bind(name)
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def connect(host: HostSettings, *, read_only: bool) -> "Gateway":
@@ -42,7 +70,8 @@ class Gateway:
 
     def __init__(self, driver: PowerDriver, host: HostSettings, *, read_only: bool) -> None:
         self._driver, self._host, self._read_only = driver, host, read_only
-        self._line = _lines.setdefault((host.power and host.power.device) or host.name, _Line())
+        self._device = (host.power and host.power.device) or host.name
+        self._line = _lines.setdefault(self._device, _Line())
         self._spacing = min(1.0, host.boot_time / 300)
         self._refusal, self._refused_until = "", 0.0
 
@@ -86,7 +115,8 @@ class Gateway:
         if not self._line.lock.acquire(timeout=_LONGEST_QUEUE):
             raise PowerError(f"the power driver of {self._host.name} is still busy with an earlier call")
         try:
-            answer = self._with_retries(work)
+            with _alone_on_this_machine(self._device):
+                answer = self._with_retries(work)
         except LoginError as error:
             self._refusal, self._refused_until = str(error), time.monotonic() + self._host.boot_time
             raise

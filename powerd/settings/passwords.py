@@ -14,7 +14,7 @@ INLINE_PASSWORD = (
     "a password does not belong in the configuration; "
     "name where it is kept with password_file, password_env or password_credential"
 )
-_IN_URL = re.compile(r"(?i)(//[^/:@\s[]*:)\S+(?=@)|([?&;](?:u=[^&\s]*&p|\w*password)=)[^&\s]+")
+_IN_URL = re.compile(r"(?i)(//[^/:@\s[]*:)(?!\d+/)\S+(?=@)|([?&;](?:u=[^&\s]*&p|\w*password)=)[^&\s]+")
 _MOST_BYTES = 4096
 
 

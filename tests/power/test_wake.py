@@ -1,6 +1,7 @@
 import json
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -110,6 +111,13 @@ def test_bad_arguments_wake_nothing(room, wake, arguments, advice):
     assert not room.woken()
 
 
+def test_two_commands_at_once_start_a_host_once(room, wake):
+    slow_start = f"[sh, -c, 'sleep 1; date +%s >>{room.folder}/kvm1.on']"
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: wake("kvm1", "--set", f"hosts.kvm1.power.on={slow_start}"), range(2)))
+    assert len((room.folder / "kvm1.on").read_text().split()) == 1
+
+
 def test_a_rack_boots_in_waves_in_the_configured_order(room):
     settings = load_settings(room.config, ["host_defaults.rack=r", "limits.boots_per_rack=2"])
     wake_hosts(settings, ["kvm4", "kvm3", "kvm2", "kvm1"], {}, wait=False)
@@ -144,6 +152,21 @@ def test_a_host_that_is_still_shutting_down_is_woken_once_it_is_off(lab):  # noq
     [result] = wake_hosts(settings, ["host1"], {"host1": HostRecord(HostState.STOPPING, time.time())}, wait=True)
     assert result.outcome == "ready"
     assert lab.power_log() == [("host1", "shutdown 1"), ("host1", "power 1")]
+
+
+@pytest.mark.lab
+def test_beside_a_running_daemon_woken_hosts_are_held_on(lab, powerd):  # noqa: F811
+    daemon = lab.run()
+    daemon.wait_until(lambda: len(lab.hosts_on()) == 1)
+    powerd("--config", lab.config(), "wake", "--all", "--hold", "1h", "--wait")
+    client = Client.for_settings(lab.settings())
+
+    def held_on():
+        records = client.host_records().values()
+        return all(record.state is HostState.ON and record.held_until > time.time() + 3000 for record in records)
+
+    daemon.wait_until(held_on)
+    assert sorted(command for _, command in lab.power_log()) == ["power 1"] * 2 + ["shutdown 1"] * 2
 
 
 @pytest.mark.lab

@@ -62,6 +62,11 @@ def test_it_asks_whether_vms_may_move(init, answer, migrate):
     assert done.settings.policy.migrate is migrate
 
 
+def test_slurm_nodes_get_no_uri_and_no_question(init, tmp_path):
+    (tmp_path / "nodes.csv").write_text("node,bmc\nn1,b1\nn2,b2\n")
+    assert [host.uri for host in init("nodes.csv", "--set", "platform=slurm").settings.hosts] == [None, None]
+
+
 def test_without_an_answer_nothing_is_written(init):
     done = init("qemu+ssh://a/system", status=2)
     assert "--no-migrate" in done.stderr and done.text is None

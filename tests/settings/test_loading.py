@@ -170,6 +170,11 @@ def test_a_password_is_refused_and_never_repeated(refusal, text, overrides):
     assert "hunter2" not in refusal(text, *overrides)
 
 
+def test_a_port_is_not_taken_for_a_password(load):
+    uri = "qemu+ssh://a:2222/system?keyfile=/keys/powerd@a"
+    assert load("hosts: [a]", f"hosts.a.uri={uri}").hosts[0].uri == uri
+
+
 def test_an_inline_password_is_refused_with_the_fix(refusal):
     assert "password_file, password_env or password_credential" in refusal(IPMI + "      password: x")
 

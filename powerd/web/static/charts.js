@@ -4,6 +4,14 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const faint = (name, alpha) => colour(name) + alpha;
 const charts = () => document.querySelectorAll(".chart");
 
+const DAY_MS = 86400000;
+const TIME_LABELS = [
+  { dtickrange: [null, 59999], value: "%H:%M:%S" },
+  { dtickrange: [60000, DAY_MS - 1], value: "%H:%M\n%a %-d" },
+  { dtickrange: [DAY_MS, 27 * DAY_MS], value: "%-d %b" },
+  { dtickrange: [27 * DAY_MS, null], value: "%b\n%Y" },
+];
+
 function frame() {
   const axis = { automargin: true, ticklabelstandoff: 6, gridcolor: colour("line"), zerolinecolor: colour("line") };
   return {
@@ -17,7 +25,10 @@ function frame() {
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") } },
     // On a touch screen, dragging must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    xaxis: { ...axis, type: "date", showgrid: false, tickangle: 0, spikecolor: colour("quiet"), spikethickness: -1 },
+    xaxis: {
+      ...axis, type: "date", showgrid: false, tickangle: 0, tickformatstops: TIME_LABELS,
+      spikecolor: colour("quiet"), spikethickness: -1,
+    },
     yaxis: { ...axis, rangemode: "tozero", fixedrange: true, nticks: 6, hoverformat: ",.1~f", tickformat: ",~g" },
   };
 }
@@ -92,7 +103,10 @@ function energy({ time, used, saved, unit, estimate }) {
   const format = { hour: "%a %H:%M", day: "%a %-d %b", month: "%b %Y" }[unit];
   Object.assign(layout.xaxis, { hoverformat: format, fixedrange: true });
   // With only a few bars, Plotly would put ticks between them and make each as wide as the chart allows.
-  if (time.length < 4) Object.assign(layout, { bargap: 0.7, xaxis: { ...layout.xaxis, tickvals: time, tickformat: format } });
+  if (time.length < 4) {
+    Object.assign(layout.xaxis, { tickvals: time, tickformat: format, tickformatstops: [] });
+    layout.bargap = 0.7;
+  }
   layout.yaxis.hoverformat = ",.2~f";
   const traces = [bars("Used", used, colour("blue")), bars(estimate ? "Would have saved" : "Saved", saved, colour("green"))];
   return { traces, layout };

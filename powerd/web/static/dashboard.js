@@ -8,13 +8,13 @@ const seconds = Number(document.querySelector("[data-refresh]").dataset.refresh)
 function show(page) {
   const lists = [...document.querySelectorAll(".scroll")].map((list) => [list.id, list.scrollTop]);
   forgetCharts();
-  for (const part of ["main", "#health"]) document.querySelector(part).replaceWith(page.querySelector(part));
+  document.querySelector("main").replaceWith(page.querySelector("main"));
   for (const [id, top] of lists) document.getElementById(id)?.scrollTo(0, top);
   drawCharts();
 }
 
 function isInUse() {
-  return !getSelection().isCollapsed || document.querySelector("main .zoomed, main :focus-visible");
+  return !getSelection().isCollapsed || document.querySelector("main .zoomed, main :focus-visible") !== null;
 }
 
 async function refresh() {
@@ -24,8 +24,10 @@ async function refresh() {
     if (!response.ok) throw new Error(response.statusText);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     lost.hidden = true;
-    if (isInUse()) document.getElementById("health").replaceWith(page.getElementById("health"));
-    else show(page);
+    const [health, held] = [page.getElementById("health"), isInUse()];
+    health.classList.toggle("held", held);
+    document.getElementById("health").replaceWith(health);
+    if (!held) show(page);
   } catch {
     lost.hidden = false;
   }

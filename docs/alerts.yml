@@ -1,0 +1,53 @@
+# Example Prometheus alerts for powerd. They expect the scrape job to be named "powerd".
+groups:
+  - name: powerd
+    rules:
+      - alert: PowerdDown
+        expr: up{job="powerd"} == 0 or absent(up{job="powerd"})
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: powerd does not answer, so nothing wakes sleeping hosts. `powerd wake --all` does.
+
+      - alert: PowerdNotTicking
+        expr: powerd_healthy == 0 and powerd_database_up == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: powerd has stored no recent tick. See its log.
+
+      - alert: PowerdDatabaseUnreadable
+        expr: powerd_database_up == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: powerd cannot read its database. /healthz gives the cause.
+
+      - alert: PowerdHostInTrouble
+        expr: max without (state) (powerd_host_state{state=~"unknown|quarantined|stuck"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} does not answer, failed to wake or ignored a shutdown. `powerd explain` says which."
+
+      - alert: PowerdUnservedDemand
+        expr: |
+          powerd_unserved_cores > 0.02 * powerd_demand_cores
+            and on (job, instance) powerd_mode{mode="live"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} leaves more than 2% of its CPU demand unserved.
+
+      - alert: PowerdActionsFailing
+        expr: increase(powerd_events_total{kind="failure"}[1h]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} had three or more failures within an hour.
+
+      - alert: PowerdLeftPaused
+        expr: powerd_paused == 1
+        for: 24h
+        labels: {severity: info}
+        annotations:
+          summary: Pool {{ $labels.pool }} has been paused for a day, so no host goes to sleep.

@@ -1,0 +1,97 @@
+rule_files: [../../docs/alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a restart is quiet, and an outage is not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1 0 0 1 1 0x10}
+    promql_expr_test:
+      - eval_time: 2m
+        expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: []
+      - eval_time: 9m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdDown"}', value: 1}]
+  - name: a scrape job that is missing counts as down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x10}
+    promql_expr_test:
+      - eval_time: 5m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdDown"}', value: 1}]
+  - name: late ticks and a failing database are told apart
+    interval: 1m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1x60}
+      - {series: 'powerd_healthy', values: 1x4 0x20}
+      - {series: 'powerd_database_up', values: 1x9 0x15}
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 9m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdNotTicking"}', value: 1}]
+      - eval_time: 15m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdDatabaseUnreadable"}', value: 1}]
+  - name: a host that goes from one trouble to another still counts, and a sleeping one does not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1x60}
+      - {series: 'powerd_host_state{host="a", state="unknown"}', values: 1x5 stale}
+      - {series: 'powerd_host_state{host="a", state="quarantined"}', values: _x6 1x10}
+      - {series: 'powerd_host_state{host="b", state="asleep"}', values: 1x20}
+    promql_expr_test:
+      - eval_time: 9m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 11m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdHostInTrouble"}', value: 1}]
+  - name: unserved demand counts only in live mode and above 2%
+    interval: 1m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1x60}
+      - {series: 'powerd_demand_cores{instance="live", pool="p"}', values: 100x20}
+      - {series: 'powerd_unserved_cores{instance="live", pool="p"}', values: 5x20}
+      - {series: 'powerd_demand_cores{instance="shadow", pool="p"}', values: 100x20}
+      - {series: 'powerd_unserved_cores{instance="shadow", pool="p"}', values: 5x20}
+      - {series: 'powerd_demand_cores{instance="slight", pool="p"}', values: 100x20}
+      - {series: 'powerd_unserved_cores{instance="slight", pool="p"}', values: 1x20}
+      - {series: 'powerd_mode{instance="live", mode="live"}', values: 1x20}
+      - {series: 'powerd_mode{instance="shadow", mode="live"}', values: 0x20}
+      - {series: 'powerd_mode{instance="slight", mode="live"}', values: 1x20}
+    promql_expr_test:
+      - eval_time: 14m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 16m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdUnservedDemand"}', value: 1}]
+  - name: one failure is quiet, and several are not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1x60}
+      - {series: 'powerd_events_total{kind="failure"}', values: 0x9 1x19 4x9}
+      - {series: 'powerd_events_total{kind="moved"}', values: 0+5x40}
+    promql_expr_test:
+      - eval_time: 25m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 35m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdActionsFailing"}', value: 1}]
+  - name: a pause is mentioned after a day
+    interval: 4m
+    input_series:
+      - {series: 'up{job="powerd"}', values: 1x400}
+      - {series: 'powerd_paused', values: 1x400}
+    promql_expr_test:
+      - eval_time: 23h
+        expr: *firing
+        exp_samples: []
+      - eval_time: 25h
+        expr: *firing
+        exp_samples: [{labels: '{alertname="PowerdLeftPaused"}', value: 1}]

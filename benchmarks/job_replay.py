@@ -10,7 +10,7 @@ from pathlib import Path
 from powerd.files.swf import JobLog, read_job_log
 from powerd.settings.policy import PolicySettings
 from powerd.settings.root import Settings
-from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, BatchScore, hosts_of, wait_at_equal_idle
+from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, BatchScore, hosts_of
 from tests.slurm.logs import working_days
 
 
@@ -23,15 +23,15 @@ def compare(title: str, log: JobLog, risks: list[float]) -> None:
     print(f"{title}: {len(log.jobs):,} jobs")
     settings = Settings(hosts=hosts_of(log), timezone=log.zone or "UTC")
     replay = BatchReplay(log, settings)
-    curve = [replay.idle_timeout(minutes) for minutes in (*TIMEOUT_MINUTES, 120, 240, 480)]
+    curve = [replay.idle_timeout(minutes) for minutes in TIMEOUT_MINUTES]
     for score in (*curve, replay.always_on):
         show(score)
     for risk in risks:
         began = time.process_time()
         score = BatchReplay(log, settings.model_copy(update={"policy": PolicySettings(risk=risk)})).powerd()
-        rival = wait_at_equal_idle(score, curve)
-        ratio = f"{score.added_wait_seconds / rival:.2f}" if rival else "outside the range"
-        show(score, f"  at risk {risk:g}: {ratio} of the time-out's wait ({time.process_time() - began:.0f} s of CPU)")
+        seconds, rival = time.process_time() - began, replay.timeout_with(score.idle_node_hours)
+        ratio = f"{score.added_wait_seconds / rival.added_wait_seconds:.2f}" if rival else "an unknown share"
+        show(score, f"  at risk {risk:g}: {ratio} of the time-out's wait ({seconds:.0f} s of CPU)")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from powerd.errors import BadInputError
 if TYPE_CHECKING:
     from powerd.settings.hosts import HostSettings
     from powerd.settings.root import Settings
-    from powerd.simulation.batch_replay import BatchScore
+    from powerd.simulation.batch_replay import BatchScore, Match
 
 
 def simulate_jobs(
@@ -24,7 +24,7 @@ def simulate_jobs(
 ) -> None:
     """Without `hosts`, the machine is the one that the log's header describes."""
     from powerd.files.swf import read_job_log
-    from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, hosts_of, wait_at_equal_idle
+    from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, hosts_of
 
     writable(plot, path)
     log = read_job_log(path)
@@ -34,14 +34,14 @@ def simulate_jobs(
     with progress("replaying jobs", len(log.jobs)) as show:
         score = replay.powerd(show)
     curve = [replay.idle_timeout(minutes) for minutes in TIMEOUT_MINUTES] if compare or plot else []
-    rival = wait_at_equal_idle(score, curve) if curve else None
-    ratio = score.added_wait_seconds / rival if rival and rival > 0 else None
+    rival = replay.timeout_with(score.idle_node_hours) if compare else None
+    ratio = score.added_wait_seconds / rival.added_wait_seconds if rival and rival.added_wait_seconds > 0 else None
     others = [*curve, replay.always_on] if compare else [replay.always_on]
     days = (max(job.submit + job.seconds for job in log.jobs) - log.jobs[0].submit) / 86400
     if as_json:
         result: dict[str, Any] = {"jobs": len(log.jobs), "skipped_jobs": log.skipped, "nodes": len(settings.hosts)}
         result |= {"days": days, **asdict(score), "others": others}
-        print_json(result | ({"timeout_wait_at_equal_idle": rival, "wait_ratio": ratio} if compare else {}))
+        print_json(result | ({"equal_timeout": rival and rival._asdict(), "wait_ratio": ratio} if compare else {}))
     else:
         skipped = f", and {log.skipped:,} left out that have no run time or size" if log.skipped else ""
         print_facts({"jobs": f"{len(log.jobs):,} in {days:,.1f} days{skipped}", "nodes": f"{len(settings.hosts):,}"})
@@ -69,11 +69,12 @@ def _print_scores(scores: Sequence["BatchScore"]) -> None:
     )
 
 
-def _verdict(rival: float | None, ratio: float | None) -> str:
+def _verdict(rival: "Match | None", ratio: float | None) -> str:
     if rival is None:
-        return "powerd's idle node-hours lie outside the range of those time-outs; policy.risk moves them."
+        return "No idle timeout from a minute to a week leaves as many idle node-hours as powerd."
     share = "" if ratio is None else f"; powerd adds {ratio:.2f} of that"
-    return f"At powerd's idle node-hours, an idle time-out adds {rival:,.0f} s to the mean wait{share}."
+    wait = f"adds {rival.added_wait_seconds:,.0f} s to the mean wait"
+    return f"An idle timeout of {rival.minutes:,.0f} min leaves as many idle node-hours, and {wait}{share}."
 
 
 def _draw(path: Path, score: "BatchScore", curve: Sequence["BatchScore"]) -> None:

@@ -1,8 +1,9 @@
 """Replays a job log under the real controller, under Slurm's idle time-out, and with every node on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from powerd.simulation.batch_scheduler import BatchScheduler
 
 BOOT_SECONDS = 600
 TIMEOUT_MINUTES = (5, 10, 30, 60)
+_SEARCHED_MINUTES = (1, 2, 5, 7, 10, 14, 20, 25, 30, 40, 50, 60, 90, 120, 180, 240, 360, 480, 720, 1440, 2880, 10080)
 _LONGEST_LULL = 7 * 86400
 
 
@@ -35,6 +37,11 @@ class BatchScore:
     """The mean wait of a job, less that with every node on."""
     delayed_share: float
     """Of the jobs, those that start later than with every node on."""
+
+
+class Match(NamedTuple):
+    minutes: float
+    added_wait_seconds: float
 
 
 def hosts_of(log: JobLog) -> tuple[HostSettings, ...]:
@@ -66,15 +73,33 @@ class BatchReplay:
         self._settings = settings.model_copy(update={"placement": placement})
         self._jobs = [job._replace(submit=log.start + job.submit) for job in log.jobs]
         self._start = self._jobs[0].submit
+        self._timeouts: dict[float, BatchScore] = {}
         reference = self._scheduler()
         reference.run_until(math.inf)
         self._unhindered: Floats = reference.waits
         self.always_on = self._score("always on", reference)
 
     def idle_timeout(self, minutes: float) -> BatchScore:
-        scheduler = self._scheduler(60 * minutes)
-        scheduler.run_until(math.inf)
-        return self._score(f"idle timeout {minutes:g} min", scheduler)
+        if minutes not in self._timeouts:
+            scheduler = self._scheduler(60 * minutes)
+            scheduler.run_until(math.inf)
+            self._timeouts[minutes] = self._score(f"idle timeout {minutes:g} min", scheduler)
+        return self._timeouts[minutes]
+
+    def timeout_with(self, idle_node_hours: float) -> Match | None:
+        """The idle time-out that leaves that much idling, if there is one. A straight line between the usual
+        time-outs would overstate its wait, so it is searched for."""
+        low, high = 0, len(_SEARCHED_MINUTES) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_below = self.idle_timeout(_SEARCHED_MINUTES[middle]).idle_node_hours <= idle_node_hours
+            low, high = (middle, high) if is_below else (low, middle)
+        minutes = _SEARCHED_MINUTES[low], _SEARCHED_MINUTES[high]
+        around = [self.idle_timeout(each) for each in minutes]
+        hours, waits = [s.idle_node_hours for s in around], [s.added_wait_seconds for s in around]
+        if not hours[0] <= idle_node_hours <= hours[1]:
+            return None
+        return Match(*(float(np.interp(idle_node_hours, hours, figures)) for figures in (minutes, waits)))
 
     def powerd(self, progress: Callable[[int], None] = lambda jobs: None) -> BatchScore:
         """A tick every `interval`, as in the daemon. `progress` is told how many jobs have been submitted."""
@@ -100,13 +125,3 @@ class BatchReplay:
         added = scheduler.waits - self._unhindered
         idle_hours = scheduler.idle_node_seconds / 3600
         return BatchScore(policy, idle_hours, scheduler.nodes.boots, float(added.mean()), float((added > 0).mean()))
-
-
-def wait_at_equal_idle(score: BatchScore, curve: Sequence[BatchScore]) -> float | None:
-    """The wait that the curve adds at the same idle node-hours, by straight lines. None outside its range."""
-    hours, waits = zip(*sorted((point.idle_node_hours, point.added_wait_seconds) for point in curve), strict=True)
-    return (
-        float(np.interp(score.idle_node_hours, hours, waits))
-        if hours[0] <= score.idle_node_hours <= hours[-1]
-        else None
-    )

@@ -93,11 +93,12 @@ def test_only_nodes_without_a_count_are_excluded_by_name():
     assert [n for n in range(1, 10) if conf.excludes(SlurmNode(f"n{n}", KIND))] == [6, 8]
 
 
-@pytest.mark.parametrize(("sinfo", "problem"), [(None, "cannot run sinfo"), (r"printf 'n1\036'", "not understood")])
+@pytest.mark.parametrize(("sinfo", "problem"), [(None, "cannot run scontrol"), (r"printf 'n1\036'", "not understood")])
 def test_missing_or_garbled_commands_leave_every_node_unknown(tmp_path, sinfo, problem):
     if sinfo:
-        (tmp_path / "sinfo").write_text(f"#!/bin/sh\n{sinfo}\n")
-        (tmp_path / "sinfo").chmod(0o755)
+        for name in ("scontrol", "sinfo"):
+            (tmp_path / name).write_text(f"#!/bin/sh\n{sinfo}\n")
+            (tmp_path / name).chmod(0o755)
     settings = Settings(slurm=SlurmSettings(bin_folder=tmp_path), hosts=[HostSettings(name="n1")])
     snapshot = SlurmPlatform(settings, read_only=True).observe(0)
     assert not snapshot.hosts.readable[0]

@@ -156,6 +156,12 @@ def test_doctor_passes_a_sound_configuration_and_flags_mixed_pools_and_slow_rack
     assert "3 waves" in texts(slow, "failure")
 
 
+def test_a_node_whose_password_slurms_program_could_not_read_stays_on(slurm):
+    platform = slurm.platform("cpu", "hosts.n1.power.password_env=BMC_PASSWORD")
+    with pytest.raises(PlatformError, match="password_file"):
+        platform.close_host("n1")
+
+
 def test_slurms_programs_switch_nodes_for_a_job_one_at_a_time_without_the_daemon(slurm):
     slurm.configure(limits={"boots_per_rack": 1})
     slurm.update("n[1-2]", "State=POWER_DOWN")

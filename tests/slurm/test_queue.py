@@ -5,7 +5,7 @@ from dataclasses import replace
 from powerd.platforms.slurm.arrivals import ArrivalWatch
 from powerd.platforms.slurm.jobs import SlurmJob
 from powerd.platforms.slurm.nodes import NodeType, SlurmNode
-from powerd.platforms.slurm.queue import queue_bookings
+from powerd.platforms.slurm.queue import in_reach, queue_bookings
 
 PARTITION = frozenset({"all"})
 CPU = NodeType(PARTITION, 8, 1000)
@@ -57,6 +57,16 @@ def test_nothing_is_booked_for_jobs_that_no_node_would_help():
     hopeless = [job(1, 4), job(2, gpus=1, gpu_models=frozenset({"a100"})), job(3, constraint="fast")]
     hopeless += [job(4, memory_mib=2000), job(5, required_nodes=("c4",)), job(6, wants_nodes=False)]
     assert planned(*hopeless) == []
+
+
+def test_a_job_for_either_of_two_partitions_books_the_same_node_in_the_eyes_of_both_pools():
+    nodes = {name: SlurmNode(name, CPU._replace(partitions=frozenset(name)), ASLEEP) for name in "abc"}
+    jobs = [replace(job(1, eligible=5000), partitions=frozenset("ab"))]
+    booked = {}
+    for name, node in nodes.items():
+        near, theirs = in_reach([node], nodes, jobs)
+        booked[name] = [booking.named_hosts for booking in queue_bookings(theirs, near, 0, 600)]
+    assert booked == {"a": [("a",)], "b": [("a",)], "c": []}
 
 
 def test_jobs_arrive_once_with_the_total_at_their_moment_even_if_they_have_ended():

@@ -13,7 +13,7 @@ from powerd.settings.hosts import HostSettings
 from powerd.settings.root import Settings
 from powerd.simulation.batch_cluster import BatchSwitch
 from powerd.simulation.batch_nodes import UP, BatchNodes
-from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, hosts_of, wait_at_equal_idle
+from powerd.simulation.batch_replay import BatchReplay, hosts_of
 from powerd.simulation.batch_scheduler import BatchScheduler
 from tests.slurm.logs import MONDAY, swf_line, working_days
 
@@ -81,8 +81,13 @@ def test_powerd_adds_less_wait_than_the_timeout_at_equal_idle_time():
     replay = replay_of(working_days(10, nodes=32, sessions_a_day=25))
     score = replay.powerd()
     assert score.idle_node_hours < 0.7 * replay.always_on.idle_node_hours
-    curve = [replay.idle_timeout(minutes) for minutes in (*TIMEOUT_MINUTES, 120, 480)]
-    assert score.added_wait_seconds < wait_at_equal_idle(score, curve)
+    assert score.added_wait_seconds < replay.timeout_with(score.idle_node_hours).added_wait_seconds
+
+
+def test_the_timeout_with_equal_idle_time_is_found_or_said_not_to_exist():
+    replay = replay_of(working_days(3))
+    assert replay.timeout_with(replay.idle_timeout(45).idle_node_hours).minutes == pytest.approx(45, abs=2)
+    assert replay.timeout_with(0) is None
 
 
 def test_no_decision_depends_on_later_jobs_or_on_how_long_a_job_will_run(monkeypatch):

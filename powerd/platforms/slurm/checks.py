@@ -2,7 +2,7 @@
 
 import math
 import os
-import shutil
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -34,10 +34,20 @@ def sleep_hazards(conf: SlurmConf, node: SlurmNode, host: HostSettings) -> Itera
     if (timeout := conf.seconds("ResumeTimeout", node)) < host.boot_time:
         text = f"ResumeTimeout is {timeout:.0f} s, so Slurm would mark a boot of {host.boot_time:.0f} s as failed"
         yield Finding("failure", _SUBJECT, text, f"set ResumeTimeout={math.ceil(2 * host.boot_time)} or more")
+    if Path(conf.text("ResumeProgram")).name == PROGRAMS["ResumeProgram"] and _password_is_private(conf, host):
+        text = "ResumeProgram could not read its power driver's password, so no job could wake it"
+        yield Finding("failure", host.name, text, "use a password_file that SlurmUser can read")
     if conf.runs_slurmctld(node):
         yield Finding("failure", host.name, "slurmctld runs on it", "set always_on for it")
     if conf.excludes(node):
         yield Finding("warning", host.name, "slurm.conf excludes it from power saving", "set always_on for it")
+
+
+def _password_is_private(conf: SlurmConf, host: HostSettings) -> bool:
+    """slurmctld gives its programs an empty environment, and only root can read systemd's credentials."""
+    if getattr(host.power, "password_credential", None):
+        return not conf.text("SlurmUser").endswith("(0)")
+    return bool(getattr(host.power, "password_env", None))
 
 
 def check_pool(settings: Settings, slurm: Slurm) -> list[Finding]:
@@ -74,7 +84,7 @@ def _programs(conf: SlurmConf) -> Iterator[Finding]:
     for key, ours in PROGRAMS.items():
         if (program := conf.text(key)) and Path(program).name != ours:
             text = f"{key} is {program}; unless that calls {ours}, it must switch these nodes itself"
-            yield Finding("warning", _SUBJECT, text, f"set {key}={shutil.which(ours) or f'/path/to/{ours}'}")
+            yield Finding("warning", _SUBJECT, text, f"set {key}={Path(sys.executable).with_name(ours)}")
     if conf.text("SuspendRate").split()[:1] not in ([], ["0"]):
         text = f"SuspendRate is {conf.text('SuspendRate')}, so nodes that are already off may wait to be marked so"
         yield Finding("warning", _SUBJECT, text, "set SuspendRate=0; limits.shutdowns paces the daemon")

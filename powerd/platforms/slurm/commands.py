@@ -16,6 +16,7 @@ Answer = TypeVar("Answer")
 
 # Control characters, because reasons and constraints may hold any printable one.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
+_NOTHING = frozenset({"(null)", "N/A"})
 # An operator's own defaults for these commands would hide jobs or nodes.
 _PREFERENCES = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
 
@@ -73,7 +74,8 @@ class Slurm:
         """The rows of sinfo or squeue. Their text is stable across releases, and their JSON is not."""
         layout = f":{_FIELD_END},".join(fields) + f":{_ROW_END}"
         for row in self.run([*command, "--all", "--noheader", f"--Format={layout}"], deadline).split(_ROW_END)[:-1]:
-            yield dict(zip(fields, (_value(text) for text in row.split(_FIELD_END)), strict=True))
+            values = ["" if text in _NOTHING else text for text in row.strip("\n ").split(_FIELD_END)]
+            yield dict(zip(fields, values, strict=True))
 
     def run(self, command: Sequence[str], deadline: float) -> str:
         name, folder = command[0], self._settings.bin_folder
@@ -108,7 +110,3 @@ class Slurm:
 @cache
 def slurm_for(settings: SlurmSettings) -> Slurm:
     return Slurm(settings)
-
-
-def _value(text: str) -> str:
-    return "" if text.strip() in ("(null)", "N/A") else text.strip()

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from powerd.platforms.slurm.commands import Slurm
 from powerd.platforms.slurm.nodes import NodeType
@@ -118,12 +119,14 @@ def _gpus(row: Mapping[str, str], node_count: int) -> tuple[int, frozenset[str]]
     return count, models
 
 
+@lru_cache(maxsize=1024)
 def _count(text: str) -> int:
     """The least of `4`, `2-8` or `1.50K`."""
     found = re.match(r"([\d.]+)([KM]?)", text)
     return round(float(found[1]) * {"": 1, "K": 1024, "M": 1024**2}[found[2]]) if found else 0
 
 
+@lru_cache(maxsize=1024)
 def _array_size(tasks: str) -> int:
     """Of `1-9:2,20%4`, where 4 is the most that run at once."""
     ranges, _, at_once = tasks.partition("%")

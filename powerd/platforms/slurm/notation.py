@@ -24,6 +24,7 @@ def moment(text: str) -> float | None:
     return float(text) if text.isdecimal() else None
 
 
+@lru_cache(maxsize=1024)
 def time_limit(text: str) -> float:
     """Seconds in `[days-][hours:]minutes:seconds`. Slurm writes no limit as a word, or as a year."""
     found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
@@ -34,6 +35,7 @@ def time_limit(text: str) -> float:
     return limit if limit < _YEAR else math.inf
 
 
+@lru_cache(maxsize=1024)
 def memory_in(resources: str) -> float:
     """The MiB in `cpu=4,mem=1.50G,node=1`."""
     found = re.search(r"(?:^|,)mem=([\d.]+)([KMGTP]?)", resources)

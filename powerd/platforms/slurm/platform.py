@@ -2,12 +2,11 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from powerd.cluster.bookings import Booking
 from powerd.cluster.snapshot import Hosts, Snapshot
 from powerd.cluster.states import MoveRecord
 from powerd.errors import PlatformError
@@ -16,9 +15,9 @@ from powerd.platforms.slurm.arrivals import ArrivalWatch
 from powerd.platforms.slurm.checks import check_pool, sleep_hazards
 from powerd.platforms.slurm.commands import slurm_for
 from powerd.platforms.slurm.configuration import SlurmConf, read_conf
-from powerd.platforms.slurm.jobs import SlurmJob, read_jobs
+from powerd.platforms.slurm.jobs import read_jobs
 from powerd.platforms.slurm.nodes import ASLEEP_REASON, DRAINED_REASON, SlurmNode, node_named, read_nodes
-from powerd.platforms.slurm.queue import queue_bookings
+from powerd.platforms.slurm.queue import in_reach, queue_bookings
 from powerd.platforms.slurm.reservations import read_reservations, within
 from powerd.settings.root import Settings
 
@@ -60,17 +59,18 @@ class SlurmPlatform(WithoutVms):
         # What another pool read a moment ago will do, but never what this one has seen or changed since.
         since = max(time.monotonic() - self._settings.interval / 2, self._observed_at, slurm.changed_at)
         try:
+            conf = self._conf(deadline)
+            reservations = slurm.ask(read_reservations, since, deadline)
             nodes = slurm.ask(read_nodes, since, deadline)
             jobs = slurm.ask(read_jobs, since, deadline)
-            reservations = slurm.ask(read_reservations, since, deadline)
-            conf = self._conf(deadline)
         except PlatformError as error:
             return Snapshot(now, self._hosts({}, str(error)), arrivals=(), measured=bool(self._known))
         finally:
             self._observed_at = time.monotonic()
+        mine = {name: nodes[name] for name in self._names if name in nodes}
+        nodes, jobs = in_reach(mine.values(), nodes, jobs)
         if not conf.allocates_memory:  # each job then shows the memory of its whole nodes, and holds none
             jobs = tuple(replace(job, memory_mib=0.0) for job in jobs)
-        mine = {name: nodes[name] for name in self._names if name in nodes}
         self._known |= mine
         self._job_counts = Counter(name for job in jobs if not job.ended for name in job.nodes)
         hosts = self._hosts(mine, "Slurm lists no node of that name in any partition")
@@ -80,7 +80,7 @@ class SlurmPlatform(WithoutVms):
         return Snapshot(
             now,
             hosts,
-            bookings=within([*reservations, *self._queue(jobs, nodes, now)], usable, now),
+            bookings=within([*reservations, *queue_bookings(jobs, nodes, now, self._boot)], usable, now),
             arrivals=self._arrivals.look(jobs, pool, now),
         )
 
@@ -136,12 +136,6 @@ class SlurmPlatform(WithoutVms):
     def checks(self, snapshot: Snapshot) -> Iterable[Finding]:
         """For `powerd doctor`."""
         return check_pool(self._settings, self._slurm)
-
-    def _queue(self, jobs: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], now: float) -> list[Booking]:
-        """Planned on every node that the jobs could use, so that a job which fits two pools wakes only one."""
-        partitions = {name for node in self._known.values() for name in node.type.partitions}
-        relevant = [job for job in jobs if not (job.wants_nodes and job.partitions.isdisjoint(partitions))]
-        return queue_bookings(relevant, nodes, now, self._boot)
 
     def _hosts(self, fresh: Mapping[str, SlurmNode], why_missing: str) -> Hosts:
         figures, problems = np.zeros((4, len(self._names))), {}

@@ -27,6 +27,26 @@ class _Bundle:
     share: float
 
 
+def in_reach(
+    pool: Iterable[SlurmNode], nodes: Mapping[str, SlurmNode], jobs: Sequence[SlurmJob]
+) -> tuple[Mapping[str, SlurmNode], tuple[SlurmJob, ...]]:
+    """The other nodes that a pool's jobs could use, and the other jobs that could use those.
+
+    The queue is planned on all of them, so that a job which fits two pools wakes only one.
+    """
+
+    def widened(names: set[str], groups: Iterable[frozenset[str]]) -> set[str]:
+        return names.union(*(group for group in set(groups) if not names.isdisjoint(group)))
+
+    partitions = {name for node in pool for name in node.type.partitions}
+    partitions = widened(partitions, (job.partitions for job in jobs if job.wants_nodes))
+    partitions = widened(partitions, (node.type.partitions for node in nodes.values()))
+    return (
+        {name: node for name, node in nodes.items() if not partitions.isdisjoint(node.type.partitions)},
+        tuple(job for job in jobs if not partitions.isdisjoint(job.partitions)),
+    )
+
+
 def queue_bookings(jobs: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], now: float, boot: float) -> list[Booking]:
     """A booking by name for each planned job, in order of priority. `boot` is how long a sleeping node takes."""
     pending = sorted((job for job in jobs if job.wants_nodes), key=lambda job: -job.priority)

@@ -1,7 +1,9 @@
 """`powerd doctor`."""
 
+import signal
 import sys
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -71,11 +73,16 @@ def _print_level(level: str, findings: list["Finding"]) -> None:
         print(f"{level:<8} and {len(subjects) - _MOST_OF_A_LEVEL:,} more; see --json")
 
 
+def _tell(news: str) -> None:
+    with suppress(OSError):
+        print(printable(news), file=sys.stderr)
+
+
 def _cycle(settings: "Settings", host: str, yes: bool, trust_bmc: bool, as_json: bool) -> None:
     from powerd.control.doctor_cycle import Cycle
 
     def ready() -> tuple[Cycle, str]:
-        cycle = Cycle(settings, host, trust_bmc, tell=lambda news: print(printable(news), file=sys.stderr))
+        cycle = Cycle(settings, host, trust_bmc, _tell)
         return cycle, cycle.question()
 
     cycle, question = ready()
@@ -86,6 +93,8 @@ def _cycle(settings: "Settings", host: str, yes: bool, trust_bmc: bool, as_json:
         cycle, now = ready()  # the answer may have taken hours
         if now != question:
             raise PowerdError(f"{host} has changed since the question, and was left as it is")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a dropped session must not leave the host off
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     proof = cycle.run()
     if as_json:
         print_json(proof)

@@ -1,5 +1,6 @@
 """Checks the configuration against the real cluster. It changes nothing."""
 
+import math
 import os
 import shutil
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from threading import Semaphore
 
-from powerd.cluster.ports import PowerDriver
+from powerd.cluster.ports import Platform, PowerDriver
 from powerd.cluster.reasons import Reason, some_names
 from powerd.cluster.snapshot import Snapshot
 from powerd.cluster.states import OURS, HostRecord, Power
@@ -20,6 +21,7 @@ from powerd.control.pool import Wiring
 from powerd.errors import PowerdError, StoreError
 from powerd.platforms.findings import Finding
 from powerd.platforms.readers import in_background
+from powerd.platforms.readings import UNINSPECTED
 from powerd.policy.plugins import load_plugins
 from powerd.settings.hosts import HostSettings
 from powerd.settings.root import Settings
@@ -63,7 +65,7 @@ def examine(settings: Settings) -> Examination:
     turns = Semaphore(_BMCS_AT_ONCE)
     drivers = {host: driver for wiring in wirings.values() for host, driver in wiring.drivers.items()}
     asked = {host: in_background(partial(_ask, driver, turns)) for host, driver in drivers.items()}
-    looks = {name: in_background(partial(wiring.platform.observe, time.time())) for name, wiring in wirings.items()}
+    looks = {name: in_background(partial(_look, wiring.platform)) for name, wiring in wirings.items()}
     snapshots = {name: look.result() for name, look in looks.items()}
     switches = {host: answer.result() for host, answer in asked.items()}
     uuids = {host: uuid for wiring in wirings.values() for host, uuid in host_uuids(wiring.platform).items()}
@@ -116,6 +118,17 @@ def _check_database_file(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", "database", f"this user cannot write to {nearest}", fix)
     else:
         yield Finding("ok", "database", "it can be read" if nearest == file else "it will be made at the first run")
+
+
+def _look(platform: Platform) -> Snapshot:
+    """One read may be too short to inspect every VM of a large pool."""
+    before = math.inf
+    while True:
+        snapshot = platform.observe(time.time())
+        left = sum(reason is UNINSPECTED for reason in snapshot.vms.blockers.values())
+        if not 0 < left < before:
+            return snapshot
+        before = left
 
 
 def _ask(driver: PowerDriver, turns: Semaphore) -> _Switch:
@@ -183,7 +196,7 @@ def _check_switch(
         return Finding("failure", name, owner.doubt, readdress), False
     if readable and switch.power is Power.OFF:
         return Finding("failure", name, "it answers while its BMC says off: that is another's BMC", readdress), False
-    if proved or owner.proved or host.always_on:
+    if proved or owner.proved or host.always_on or not readable:
         return None, True
     cycle = "empty it, and run `powerd doctor --cycle HOST`"
     if switch.power is Power.UNKNOWN:

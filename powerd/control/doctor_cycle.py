@@ -62,14 +62,14 @@ class Cycle:
         self._starts_off = False
 
     def question(self) -> str:
-        name, (uuids, busy) = self._name, self._survey()
+        name, (uuids, busy, problem) = self._name, self._survey()
         hosts, power = self._look(), self._driver.status()
         owner = ownership(name, bmc_uuids(self._driver), uuids)
         if owner.other_host:
             raise PowerdError(f"{name} was not cycled: {owner.doubt}")
-        if not hosts.readable[0]:
-            if power is not Power.OFF:
-                raise PowerdError(f"{name} cannot be read, so it is not known to be empty: {hosts.problems.get(0)}")
+        if problem := problem or hosts.problems.get(0):
+            if power is not Power.OFF or hosts.readable[0]:
+                raise PowerdError(f"{name} cannot be read, so it is not known to be empty: {problem}")
             self._starts_off = True
             return f"{name} is off. Power it on and, if it is empty, off and on again?"
         if hosts.runs_powerd[0]:
@@ -102,17 +102,19 @@ class Cycle:
         finally:
             self._hands.platform.disconnect()
 
-    def _survey(self) -> tuple[Mapping[str, str], bool]:
-        """Every host's UUID, and whether this one has work that is no VM, such as serving storage."""
+    def _survey(self) -> tuple[Mapping[str, str], bool, str | None]:
+        """Every host's UUID; whether this one has work that is no VM, such as serving storage; why it is unreadable."""
         uuids: dict[str, str] = {}
-        busy = False
+        busy, problem = False, None
         for pool in self._settings.pool_names:
             platform = recalled_wiring(self._settings.for_pool(pool), pool).platform
             hosts = platform.observe(time.time()).hosts
             platform.disconnect()
             uuids |= host_uuids(platform)
-            busy |= self._name in hosts.names and bool(hosts.jobs[hosts.names.index(self._name)])
-        return uuids, busy
+            if pool == self._host.pool:
+                row = hosts.names.index(self._name)
+                busy, problem = bool(hosts.jobs[row]), hosts.problems.get(row)
+        return uuids, busy, problem
 
     def _cycle(self) -> Proof:
         name, services, began = self._name, self._look().services[0], time.monotonic()

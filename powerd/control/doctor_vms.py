@@ -27,6 +27,8 @@ _FIXES = {
     "defined_twice": "run virsh undefine where it does not belong: two copies could start on one disk",
     "name_taken": "rename one of the two",
     **dict.fromkeys(("backup_running", "block_job", "busy", "migrating", "on_two_hosts", "unsettled"), _WAIT),
+    "host_unknown": "run doctor again when the other hosts answer",
+    "uninspected": "raise timeouts.read",
 }
 _GATHER = "keep such VMs together on a host that stays on anyway"
 _EQUIP = "give the other hosts what it needs, or put unlike hosts in pools of their own"
@@ -38,8 +40,7 @@ def check_migration(findings: list[Finding], name: str, pool: Settings, snapshot
     present = [row for row in np.flatnonzero(vms.state >= VmState.RUNNING).tolist() if hosts.readable[vms.host[row]]]
     stuck = set(np.flatnonzero(hosts.jobs).tolist())
     for row in vms.copies:
-        reason = vms.blockers[row]
-        text = f"it is on {hosts.names[vms.host[row]]}, and {reason.words()}"
+        text = f"it is on {hosts.names[vms.host[row]]}, and {vms.blockers[row].words()}"
         findings.append(Finding("failure", vms.names[row], text, _FIXES["defined_twice"]))
         stuck.update(vms.copies[row])
     if not pool.policy.migrate:

@@ -1,5 +1,6 @@
 """Which hosts can take which VMs, from what each offers and needs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,10 @@ from powerd.cluster.reasons import Reason
 from powerd.platforms.readings import Feature
 
 HOST_UNKNOWN = Reason("host_unknown", "it has not answered yet, so powerd does not know what it can run")
+
+
+def members(hosts: int) -> list[int]:
+    return [found.start() for found in re.finditer("1", f"{hosts:b}"[::-1])]
 
 
 class Compatibility:
@@ -19,10 +24,10 @@ class Compatibility:
             if offer is not None:
                 alike[offer] |= 1 << host
         self._known = sum(alike.values())
-        self._holders: dict[Feature, int] = defaultdict(int)
+        self.holders: dict[Feature, int] = defaultdict(int)
         for offer, hosts in alike.items():
             for feature in offer:
-                self._holders[feature] |= hosts
+                self.holders[feature] |= hosts
         self.barred: list[Mapping[int, Reason]] = []
         """For each kind of VM, the hosts that cannot take it."""
         self._kind_by_needs: dict[frozenset[Feature], int] = {}
@@ -31,7 +36,7 @@ class Compatibility:
 
     def kind(self, needs: frozenset[Feature]) -> int:
         if needs not in self._kind_by_needs:
-            scarce = tuple(sorted(need for need in needs if self._holders.get(need, 0) != self._known))
+            scarce = tuple(sorted(need for need in needs if self.holders.get(need, 0) != self._known))
             if scarce not in self._kind_by_scarce:
                 self._kind_by_scarce[scarce] = len(self.barred)
                 self.barred.append(self._lacking(scarce))
@@ -42,12 +47,12 @@ class Compatibility:
         barred = {host: HOST_UNKNOWN for host, offer in enumerate(self.offers) if offer is None}
         able = self._known
         for need in scarce:
-            lacking = able & ~self._holders.get(need, 0)
+            lacking = able & ~self.holders.get(need, 0)
             able ^= lacking
             reason = need.missing()
-            barred.update((host, reason) for host, bit in enumerate(f"{lacking:b}"[::-1]) if bit == "1")
+            barred.update((host, reason) for host in members(lacking))
         return barred
 
     def is_private(self, feature: Feature) -> bool:
         """Every host is known, and no two offer it."""
-        return self._known.bit_count() == len(self.offers) and self._holders.get(feature, 0).bit_count() < 2
+        return self._known.bit_count() == len(self.offers) and self.holders.get(feature, 0).bit_count() < 2

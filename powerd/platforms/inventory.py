@@ -27,7 +27,7 @@ class Listing(NamedTuple):
 class Inventory:
     def __init__(self, hosts: Sequence[HostSettings]) -> None:
         self._settings = hosts
-        self._names = tuple(host.name for host in hosts)
+        self.names = tuple(host.name for host in hosts)
         self.readings: dict[str, HostReading] = {}
         """The latest of each host that has ever answered."""
         self.meter = CpuMeter()
@@ -42,11 +42,17 @@ class Inventory:
         """`moving` are the ids of VMs that powerd itself is migrating, which is no cause for a blocker."""
         measured = [self.meter.add(name, reading) for name, reading in fresh.items()]
         self.readings.update(fresh)
-        readable = [name in fresh for name in self._names]
+        readable = [name in fresh for name in self.names]
         home, further = self._listings(readable)
         self.meter.keep({vm_id for vm_id, seen in home.items() if seen.vm.state != VmState.SHUT_OFF})
         vms = self._vms(self._in_rows(home), further, moving)
         return Snapshot(now, self._hosts(np.array(readable, np.bool_), problems), vms, measured=all(measured))
+
+    def compatibility(self) -> Compatibility:
+        offers = [self.readings[name].facts.offers if name in self.readings else None for name in self.names]
+        if offers != self._compatibility.offers:
+            self._compatibility = Compatibility(offers)
+        return self._compatibility
 
     def storage_hosts(self) -> dict[str, list[str]]:
         """The hosts that serve storage to others, each with its clients."""
@@ -61,7 +67,7 @@ class Inventory:
         return {name: others for name, others in served.items() if others}
 
     def _hosts(self, readable: Mask, problems: Mapping[str, str]) -> Hosts:
-        readings = [self.readings.get(name) for name in self._names]
+        readings = [self.readings.get(name) for name in self.names]
         facts = [reading.facts if reading else _NEVER_SEEN for reading in readings]
         pairs = list(zip(self._settings, facts, strict=True))
         usable = np.array([host.usable_mib(seen.memory_mib) for host, seen in pairs], np.float64)
@@ -69,25 +75,25 @@ class Inventory:
         runs_powerd = [bool(r and (r.facts.is_powerd or any(vm.is_powerd for vm in r.vms))) for r in readings]
         servers = self.storage_hosts()
         return Hosts(
-            names=self._names,
+            names=self.names,
             readable=readable,
             cores=np.array([host.cores or seen.cores for host, seen in pairs], np.float64),
             memory_mib=np.maximum(usable - huge, 0.0),
             huge_mib=huge,
             fixed_cpu=np.zeros(len(facts)),
             fixed_mib=np.zeros(len(facts)),
-            jobs=np.array([name in servers for name in self._names], np.int64),
+            jobs=np.array([name in servers for name in self.names], np.int64),
             closed=np.zeros(len(facts), np.bool_),
             runs_powerd=np.array(runs_powerd, np.bool_),
             services=tuple(seen.services for seen in facts),
-            problems={row: problems[name] for row, name in enumerate(self._names) if name in problems},
+            problems={row: problems[name] for row, name in enumerate(self.names) if name in problems},
         )
 
     def _listings(self, readable: Sequence[bool]) -> tuple[dict[str, Listing], dict[str, list[Listing]]]:
         """By VM id: where each VM is, and where else it is listed."""
         home: dict[str, Listing] = {}
         further: dict[str, list[Listing]] = defaultdict(list)
-        for host, name in enumerate(self._names):
+        for host, name in enumerate(self.names):
             for vm in self.readings[name].vms if name in self.readings else ():
                 if vm.id in home:
                     further[vm.id].append(Listing(host, vm))
@@ -121,9 +127,7 @@ class Inventory:
         return rows
 
     def _vms(self, rows: list[Listing], further: Mapping[str, list[Listing]], moving: Collection[str]) -> Vms:
-        offers = [self.readings[name].facts.offers if name in self.readings else None for name in self._names]
-        if offers != self._compatibility.offers:
-            self._compatibility = Compatibility(offers)
+        compatibility = self.compatibility()
         vms = [seen.vm for seen in rows]
         blockers = {row: blocker for row, vm in enumerate(vms) if (blocker := vm.blocker or self._local_volume(vm))}
         incoming, copies = {}, {}
@@ -134,13 +138,13 @@ class Inventory:
                 incoming[row] = active[0]
             if rest := tuple(seen.host for seen in others if seen.host != incoming.get(row)):
                 copies[row] = rest
-            hosts = [self._names[seen.host] for seen in others]
+            hosts = [self.names[seen.host] for seen in others]
             blockers[row] = (
                 Reason("on_two_hosts", "it is also active on {hosts:names}, as in a migration", hosts=hosts)
                 if active
                 else Reason("defined_twice", "it is also defined on {hosts:names}", hosts=hosts)
             )
-        kinds = [0 if row in blockers else self._compatibility.kind(vm.needs) for row, vm in enumerate(vms)]
+        kinds = [0 if row in blockers else compatibility.kind(vm.needs) for row, vm in enumerate(vms)]
         columns = Vms(
             ids=self._ids,
             names=self._vm_names,
@@ -152,7 +156,7 @@ class Inventory:
             cpu=np.array([self.meter.cores_of(vm) for vm in vms], np.float64),
             autostart=np.array([vm.autostart for vm in vms], np.bool_),
             kind=np.array(kinds, np.int64),
-            barred=tuple(self._compatibility.barred),
+            barred=tuple(compatibility.barred),
             blockers={row: blocker for row, blocker in blockers.items() if self._ids[row] not in moving},
             incoming=incoming,
             copies=copies,

@@ -1,5 +1,6 @@
 """Carries what is known about hosts that cannot be asked over a restart or a reload."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -8,8 +9,9 @@ from pydantic import BaseModel, ValidationError
 
 from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import VmState
+from powerd.platforms.compatibility import members
 from powerd.platforms.inventory import Inventory
-from powerd.platforms.readings import Feature, HostFacts, HostReading, VmReading
+from powerd.platforms.readings import Feature, HostFacts, HostReading, VmReading, interned
 
 _UNREAD = Reason("host_unreadable", "its host does not answer")
 
@@ -26,39 +28,45 @@ class _Vm(BaseModel):
 
 
 class _Host(BaseModel):
+    name: str
     facts: HostFacts
-    offer: int
     vms: list[_Vm]
 
 
 class _Memory(BaseModel):
-    offers: list[frozenset[Feature]]
-    """Hosts that are alike share one."""
-    hosts: dict[str, _Host]
+    hosts: dict[int, _Host]
+    """By row."""
+    holders: list[tuple[Feature, str]]
+    """Each feature with the rows that offer it, as the bits of a hexadecimal number."""
     cores: dict[str, float]
 
 
 def dump(inventory: Inventory, silent: Collection[str]) -> bytes:
     """Only the VMs of silent hosts are kept, so the result seldom changes."""
-    offers: dict[frozenset[Feature], int] = {}
     hosts = {
-        name: _Host(
+        row: _Host(
+            name=name,
             facts=replace(reading.facts, offers=frozenset()),
-            offer=offers.setdefault(reading.facts.offers, len(offers)),
             vms=[_Vm.model_validate(vm._asdict()) for vm in reading.vms] if name in silent else [],
         )
-        for name, reading in inventory.readings.items()
+        for row, name in enumerate(inventory.names)
+        if (reading := inventory.readings.get(name))
     }
+    holders = [(feature, f"{rows:x}") for feature, rows in inventory.compatibility().holders.items()]
     known = inventory.meter.cores
     cores = {vm.id: known[vm.id] for host in hosts.values() for vm in host.vms if vm.id in known}
-    return _Memory(offers=list(offers), hosts=hosts, cores=cores).model_dump_json().encode()
+    return _Memory(hosts=hosts, holders=holders, cores=cores).model_dump_json().encode()
 
 
-def load(inventory: Inventory, dumped: bytes, hosts: Collection[str]) -> None:
+def load(inventory: Inventory, dumped: bytes) -> None:
     with suppress(ValidationError):  # it is only a cache: without it, hosts are unknown until they answer
         memory = _Memory.model_validate_json(dumped)
+        offers = defaultdict(list)
+        for feature, rows in memory.holders:
+            for row in members(int(rows, 16)):
+                offers[row].append(feature)
         inventory.meter.cores.update(memory.cores)
-        for name, host in memory.hosts.items():
-            if name in hosts:
+        for row, host in memory.hosts.items():
+            if host.name in inventory.names:
                 vms = tuple(VmReading(**dict(vm), blocker=_UNREAD) for vm in host.vms)
-                inventory.readings[name] = HostReading(replace(host.facts, offers=memory.offers[host.offer]), vms, 0.0)
+                inventory.readings[host.name] = HostReading(replace(host.facts, offers=interned(offers[row])), vms, 0.0)

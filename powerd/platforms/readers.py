@@ -42,7 +42,8 @@ def within(seconds: float, host: str, work: Callable[[], T]) -> T:
 class Source(Protocol[T_co]):
     """One host. Only one thread uses it at a time."""
 
-    def read(self) -> T_co: ...
+    def read(self, deadline: float) -> T_co:
+        """An answer after that monotonic time is thrown away."""
 
     def close(self) -> None: ...
 
@@ -71,11 +72,13 @@ class Readers(Generic[T]):
         """The answers to reads that began in this call, and for every other host the problem."""
         deadline = time.monotonic() + self._timeout
         asked: dict[str, Future[T | None]] = {}
+        go = threading.Event()  # threads that are already at work would hold up the start of the others
         for host, line in self._lines.items():
             if line.has_thread or line.ended.is_set():
-                self._replace_if_lost(host, line)
+                self._replace_if_lost(host, line, go, deadline)
             else:
-                asked[host] = self._start(line)
+                asked[host] = self._start(line, go, deadline)
+        go.set()
         wait(asked.values(), max(0.0, deadline - time.monotonic()))
         with self._lock:
             done = {host: future.result() for host, future in asked.items() if future.done()}
@@ -94,22 +97,23 @@ class Readers(Generic[T]):
         if idle:
             in_background(line.source.close)
 
-    def _replace_if_lost(self, host: str, line: _Line[T]) -> None:
+    def _replace_if_lost(self, host: str, line: _Line[T], go: threading.Event, deadline: float) -> None:
         since = line.reading_since
         if since is not None and not line.ended.is_set() and time.monotonic() - since > line.patience * self._timeout:
             self._end(line)
             self._lines[host] = _Line(self._sources[host](), self._late, patience=2 * line.patience)
-            self._start(self._lines[host])
+            self._start(self._lines[host], go, deadline)
 
-    def _start(self, line: _Line[T]) -> Future[T | None]:
+    def _start(self, line: _Line[T], go: threading.Event, deadline: float) -> Future[T | None]:
         first: Future[T | None] = Future()
         line.has_thread = True
-        threading.Thread(target=self._run, args=(line, first), name="powerd-read", daemon=True).start()
+        threading.Thread(target=self._run, args=(line, first, go, deadline), name="powerd-read", daemon=True).start()
         return first
 
-    def _run(self, line: _Line[T], first: Future[T | None]) -> None:
+    def _run(self, line: _Line[T], first: Future[T | None], go: threading.Event, deadline: float) -> None:
+        go.wait()
         while True:
-            answer, problem = self._attempt(line)
+            answer, problem = self._attempt(line, deadline)
             with self._lock:
                 ended = line.ended.is_set()
                 if problem:
@@ -123,16 +127,17 @@ class Readers(Generic[T]):
             if line.ended.wait(self._probe_pause):
                 line.source.close()
                 return
+            deadline = time.monotonic() + self._timeout
 
-    def _attempt(self, line: _Line[T]) -> tuple[T | None, str | None]:
-        line.reading_since = began = time.monotonic()
+    def _attempt(self, line: _Line[T], deadline: float) -> tuple[T | None, str | None]:
+        line.reading_since = time.monotonic()
         try:
-            answer = line.source.read()
+            answer = line.source.read(deadline)
         except Exception as error:
             return None, str(error) if isinstance(error, PowerdError) else repr(error)
         finally:
             line.reading_since = None
-        if time.monotonic() - began > self._timeout:
+        if time.monotonic() > deadline:
             return None, self._late
         line.problem = None
         return answer, None

@@ -1,10 +1,15 @@
 """What one read of one host found, before it is put into columns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import VmState
+
+UNINSPECTED = Reason("uninspected", "powerd has not had time to inspect it yet")
 
 
 class Feature(NamedTuple):
@@ -17,6 +22,21 @@ class Feature(NamedTuple):
 
     def missing(self) -> Reason:
         return Reason(f"lacks_{self.kind.lower().replace(' ', '_')}", "it has no {kind} {name}", **self._asdict())
+
+
+_feature_sets: WeakValueDictionary[int, frozenset[Feature]] = WeakValueDictionary()
+
+
+def interned(features: Iterable[Feature]) -> frozenset[Feature]:
+    """Most hosts and most VMs are alike. One object for each lot saves memory, and compares at once."""
+    new = frozenset(map(_first_of_its_kind, features))
+    known = _feature_sets.setdefault(hash(new), new)
+    return known if known == new else new
+
+
+@lru_cache(maxsize=4096)
+def _first_of_its_kind(feature: Feature) -> Feature:
+    return feature
 
 
 def local_disk(path: str) -> Reason:
@@ -65,6 +85,7 @@ class HostFacts:
     storage_servers: frozenset[str] = frozenset()
     """The machines that its storage comes from."""
     uuid: str = ""
+    hostname: str = ""
     is_powerd: bool = False
 
 

@@ -1,6 +1,8 @@
 import pickle
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,12 +19,31 @@ from powerd.platforms.libvirt.platform import LibvirtPlatform
 settings, move = pickle.load(sys.stdin.buffer)
 LibvirtPlatform(settings, read_only=False).migrate(move, 120)
 """
+DIE_AT_EVENT = """
+import os, sys
+from powerd.platforms.libvirt.connection import api, connect
+fatal = getattr(api, f"VIR_DOMAIN_EVENT_{sys.argv[2]}")
+watch = connect(sys.argv[1], read_only=True, silence=60)
+watch.domainEventRegister(lambda _c, _d, event, *_: event == fatal and os._exit(9), None)
+"""
 
 
 def facts(lab, host, name):
     lines = [line.split(":", 1) for line in lab.virsh(host, "dominfo", name).splitlines() if ":" in line]
     found = {key: value.strip() for key, value in lines}
     return found["Persistent"], found["Autostart"]
+
+
+@contextmanager
+def crashing(lab, planned):
+    """Another process makes the move, and is killed at the end of the block."""
+    with subprocess.Popen([sys.executable, "-c", MIGRATE], stdin=subprocess.PIPE) as process:
+        pickle.dump((lab.settings().for_pool("default"), planned), process.stdin)
+        process.stdin.close()
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def endless(lab):
@@ -131,15 +152,43 @@ def test_a_crash_in_the_middle_of_a_migration_leaves_the_vm_where_it_was(lab, pl
     endless(lab)
     pool = platform()
     planned = move(look(pool), "web", "host2")
-    with subprocess.Popen([sys.executable, "-c", MIGRATE], stdin=subprocess.PIPE) as process:
-        pickle.dump((lab.settings().for_pool("default"), planned), process.stdin)
-        process.stdin.close()
-        try:
-            wait_until(lambda: "web" in lab.guests("host2"))
-        finally:
-            process.kill()
+    with crashing(lab, planned):
+        wait_until(lambda: "web" in lab.guests("host2"))
     assert not pool.recover(planned)
     wait_until(lambda: lab.where("web") == {"host1": "running"})
+
+
+@pytest.mark.parametrize(("host", "event"), [("host1", "SUSPENDED"), ("host2", "RESUMED")])
+def test_a_crash_during_the_hand_over_leaves_one_running_copy(lab, platform, host, event):
+    lab.guest("host1", "web")
+    lab.virsh("host1", "autostart", "web")
+    pool = platform()
+    planned = move(look(pool), "web", "host2")
+    work = pickle.dumps((lab.settings().for_pool("default"), planned))
+    crashed = subprocess.run([sys.executable, "-c", DIE_AT_EVENT + MIGRATE, lab.uris[host], event], input=work)
+    assert crashed.returncode == 9
+    home = "host2" if pool.recover(planned) else "host1"
+    wait_until(lambda: lab.where("web") == {home: "running"}, 10, explain=lambda: lab.where("web"))
+    assert facts(lab, home, "web") == ("yes", "enable")
+
+
+def test_a_vm_left_paused_is_resumed_only_once_the_target_shows_that_it_never_ran_there(lab, platform):
+    endless(lab)
+    pool = platform({"timeouts.read": 2})
+    planned = move(wait_until(lambda: (seen := look(pool)).hosts.readable.all() and seen), "web", "host2")
+    with crashing(lab, planned):
+        wait_until(lambda: "Data processed" in lab.virsh("host1", "domjobinfo", "web"))
+        lab.freeze("host2")
+        lab.virsh("host1", "migrate-setspeed", "web", "10000")
+        wait_until(lambda: lab.guests("host1") == {"web": "paused"})
+        time.sleep(1)  # for the source to report that it has sent everything
+    with pytest.raises(PlatformError):
+        pool.recover(planned)
+    assert lab.guests("host1") == {"web": "paused"}
+    lab.switch("host2", on=False)
+    lab.switch("host2", on=True)
+    assert not platform().recover(planned)
+    assert lab.where("web") == {"host1": "running"}
 
 
 def test_recovery_finishes_a_move_that_had_all_but_ended(lab, platform):

@@ -171,3 +171,13 @@ def test_powerd_knows_its_own_host_and_vm_by_name(lab, platform, monkeypatch):
     inside = look(platform())
     assert inside.hosts.runs_powerd.tolist() == [True, False, False]
     assert blockers(inside) == {"manager": "runs_powerd"}
+
+
+def test_a_uri_that_could_make_a_full_host_seem_empty_is_not_believed(lab, platform):
+    twice = look(platform({"hosts.host3.uri": lab.uris["host2"] + "&name=qemu:///system"})).hosts
+    assert twice.readable.tolist() == [True, False, False]
+    assert "one machine, host2" in twice.problems[2]
+    session = lab.uris["host2"].replace("/system", "/session")
+    problems = look(platform({"hosts.host2.uri": session, "hosts.host3.uri": None})).hosts.problems
+    assert "/system" in problems[1]
+    assert "no uri" in problems[2]

@@ -13,7 +13,7 @@ from powerd.platforms.inventory import Inventory
 from powerd.platforms.libvirt.connection import Connection, connected
 from powerd.platforms.libvirt.host import active_services
 from powerd.platforms.libvirt.identity import short_name
-from powerd.platforms.libvirt.reader import is_named
+from powerd.platforms.libvirt.inspection import is_named
 from powerd.platforms.readers import in_background, within
 from powerd.platforms.readings import HostFacts
 from powerd.settings.hosts import HostSettings
@@ -94,5 +94,5 @@ def _check_uuids(facts: Mapping[str, HostFacts]) -> Iterator[Finding]:
     for names in names_by_uuid.values():
         if len(names) > 1:
             text = "they have the same host UUID, so libvirt refuses to migrate between them"
-            fix = "check that their uris differ; if so, give each its own host_uuid in libvirtd.conf"
+            fix = "give each its own host_uuid in libvirtd.conf"
             yield Finding("failure", some_names(names), text, fix)

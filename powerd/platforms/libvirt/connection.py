@@ -47,13 +47,15 @@ def connect(uri: str | None, *, read_only: bool, silence: float) -> Connection:
     """May hang for ever. Once it is open, its calls fail when the daemon has been silent for about `silence` s."""
     if not uri:
         raise PlatformError("it has no uri in the configuration")
-    _start_event_loop()
     parts = urlsplit(uri)
+    if parts.path == "/session":
+        raise PlatformError("its uri must end in /system: a session hides other users' VMs, and the host seems empty")
+    _start_event_loop()
     if parts.scheme.endswith("+ssh") and "no_tty=" not in parts.query:
         uri += f"{'&' if parts.query else '?'}no_tty=1"  # never ask for a password
     connection = api.openReadOnly(uri) if read_only else api.open(uri)
     with suppress(api.libvirtError):  # drivers that run in this process have no keepalive
-        connection.setKeepAlive(ceil(silence / _KEEPALIVE_PROBES), _KEEPALIVE_PROBES)
+        connection.setKeepAlive(ceil(silence / (_KEEPALIVE_PROBES + 1)), _KEEPALIVE_PROBES)
     return connection
 
 

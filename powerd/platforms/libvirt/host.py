@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 from xml.etree.ElementTree import Element, fromstring
@@ -12,7 +11,7 @@ from powerd.platforms.libvirt.connection import Connection, api, unless
 from powerd.platforms.libvirt.definition import attributes, huge_pages, machine_type, values
 from powerd.platforms.libvirt.identity import Identity, short_name
 from powerd.platforms.libvirt.storage import Pool, Storage
-from powerd.platforms.readings import Feature, HostFacts
+from powerd.platforms.readings import Feature, HostFacts, interned
 from powerd.settings.hosts import HostSettings
 from powerd.settings.libvirt import LibvirtSettings
 
@@ -27,7 +26,6 @@ class Network(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Host:
     facts: HostFacts
-    hostname: str
     storage: Storage
     networks: Mapping[str, Network]
     exact_cpu: Feature
@@ -44,12 +42,6 @@ class Services(NamedTuple):
     def names(self) -> frozenset[str]:
         pools = (f"pool {pool.name()}" for pool in self.pools)
         return frozenset([*pools, *(f"network {network.name()}" for network in self.networks)])
-
-
-@lru_cache(maxsize=4096)
-def interned(features: frozenset[Feature]) -> frozenset[Feature]:
-    """Most hosts and most VMs are alike. One object for each lot saves memory, and compares at once."""
-    return features
 
 
 def _listed(connection: Connection, call: Callable[[], list[T]]) -> list[T]:
@@ -116,14 +108,15 @@ def describe_host(
         cores=cores,
         memory_mib=memory_mib,
         huge_mib=sum(huge_kib.values()) / 1024,
-        offers=interned(frozenset(offers)),
+        offers=interned(offers),
         services=services.names,
         aliases=frozenset(short_name(name) for name in names if name) - {"localhost"},
         storage_servers=frozenset(short_name(server) for pool in storage.pools.values() for server in pool.servers),
         uuid=uuid,
+        hostname=hostname,
         is_powerd=me.matches(uuid, hostname),
     )
-    return Host(facts, hostname, storage, networks, exact_cpu, cpu_vendor, features)
+    return Host(facts, storage, networks, exact_cpu, cpu_vendor, features)
 
 
 def _storage(services: Services, settings: LibvirtSettings) -> Storage:

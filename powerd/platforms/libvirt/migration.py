@@ -19,6 +19,7 @@ from powerd.platforms.readers import in_background, within
 from powerd.settings.root import Settings
 
 _POLL_SECONDS = 0.2
+_KEEP_TPM = 64  # VIR_DOMAIN_UNDEFINE_KEEP_TPM, which a binding built against libvirt before 8.9 lacks
 _CARRY_DEFINITION = api.VIR_MIGRATE_PERSIST_DEST | api.VIR_MIGRATE_UNDEFINE_SOURCE
 _LIVE = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
 
@@ -36,8 +37,10 @@ class Migration:
     def run(self, timeout: float, me: Identity) -> None:
         transfer = in_background(lambda: self._transfer(me))
         failure = self._outcome(transfer, timeout)
-        if not self._begun:
-            raise PlatformError(failure or "it was called off")
+        if not failure and self._move.live:
+            return
+        if failure and not self._begun:
+            raise PlatformError(failure)
         try:
             arrived = self.settle()
         except PlatformError as error:
@@ -59,7 +62,7 @@ class Migration:
             # Set before the other is read, so that this thread and the one that calls it off cannot miss each other.
             self._begun = True
             if not self._called_off:
-                domain.migrate3(target, {}, flags)
+                self._restore_autostart(domain.migrate3(target, {}, flags))
 
     def _outcome(self, transfer: Future[None], timeout: float) -> str | None:
         """What went wrong, if anything."""
@@ -103,20 +106,20 @@ class Migration:
                 with suppress(api.libvirtError):
                     old.abortJob()
                 return None
-            if move.live and old is not None and _has_control(old):
+            if move.live and old is not None and old.state()[0] == api.VIR_DOMAIN_RUNNING:
                 return False
             with self._connected(move.target) as target:
                 new = find(target, move.vm_id)
                 return self._settle_live(old, new) if move.live else self._settle_offline(old, new)
 
     def _settle_live(self, old: Domain | None, new: Domain | None) -> bool | None:
-        """The source has given up control: it is gone, shut off, or paused for the hand-over."""
-        waiting = old is not None and old.isActive()
+        """The VM is not running on the source: it is gone, shut off or paused."""
         if new is not None and new.isActive():
             return self._finish(old, new) if _has_control(new) else None
-        if not waiting:
+        if old is None or not old.isActive():
             return new is not None and self._finish(old, new)
-        assert old is not None
+        if _has_control(old):
+            return False
         # libvirt defines a VM on the target before it lets it run there. So if it is not there, it has not run.
         if new is not None or not old.isPersistent():
             raise PlatformError(
@@ -133,9 +136,12 @@ class Migration:
             return False
         return new is not None and self._finish(old, new)
 
-    def _finish(self, old: Domain | None, new: Domain) -> bool:
+    def _restore_autostart(self, new: Domain) -> None:
         if self._move.autostart and new.isPersistent():
             new.setAutostart(1)
+
+    def _finish(self, old: Domain | None, new: Domain) -> bool:
+        self._restore_autostart(new)
         if old is not None:
             if old.isPersistent() and new.isPersistent():
                 _undefine(old)
@@ -162,5 +168,5 @@ def _has_control(domain: Domain) -> bool:
 
 def _undefine(domain: Domain) -> None:
     """NVRAM and TPM state may be on shared storage, where the other copy uses them."""
-    keep_tpm = api.VIR_DOMAIN_UNDEFINE_KEEP_TPM if domain.connect().getLibVersion() >= 8_009_000 else 0
+    keep_tpm = _KEEP_TPM if domain.connect().getLibVersion() >= 8_009_000 else 0
     domain.undefineFlags(api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | keep_tpm)

@@ -1,11 +1,13 @@
 """A pool of libvirt hosts."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import TypeVar
 
+from powerd.cluster.reasons import some_names
 from powerd.cluster.snapshot import Snapshot
 from powerd.cluster.states import MoveRecord
 from powerd.errors import PlatformError
@@ -55,6 +57,8 @@ class LibvirtPlatform:
         self._moved = set()
         self._moved |= self._moving
         fresh, self._problems = self._readers.read_all()
+        self._problems |= _mistaken_identities(fresh)
+        fresh = {name: reading for name, reading in fresh.items() if name not in self._problems}
         return self._inventory.snapshot(now, fresh, self._problems, self._moved)
 
     def occupants(self, host: str) -> list[str]:
@@ -115,7 +119,7 @@ class LibvirtPlatform:
         return memory.dump(self._inventory, silent=self._problems.keys())
 
     def load(self, dumped: bytes) -> None:
-        memory.load(self._inventory, dumped, hosts=self._uris.keys())
+        memory.load(self._inventory, dumped)
 
     def _ask(self, host: str, call: Callable[[Connection], T], read_only: bool = True, patience: float = 1) -> T:
         def ask() -> T:
@@ -145,3 +149,16 @@ class LibvirtPlatform:
             self._moving.discard(move.vm_id)
             if move.source in self._outdated:
                 self._outdated[move.source].set()
+
+
+def _mistaken_identities(fresh: Mapping[str, HostReading]) -> dict[str, str]:
+    """With a mistyped uri, one host's emptiness would get another one shut down."""
+    names_by_machine = defaultdict(list)
+    for name, reading in fresh.items():
+        names_by_machine[reading.facts.uuid, reading.facts.hostname].append(name)
+    return {
+        name: f"the uris of {some_names(names)} all lead to one machine, {hostname}"
+        for (_, hostname), names in names_by_machine.items()
+        if len(names) > 1
+        for name in names
+    }

@@ -8,7 +8,7 @@ from powerd.platforms.libvirt.connection import Connection, Domain, api, find, u
 from powerd.platforms.libvirt.definition import Disk, attributes
 from powerd.platforms.libvirt.host import Host, active_services, describe_host
 from powerd.platforms.libvirt.identity import Identity
-from powerd.platforms.libvirt.reader import blocker, inspect, marked
+from powerd.platforms.libvirt.inspection import blocker, inspect, marked
 from powerd.platforms.libvirt.storage import Pool
 from powerd.platforms.readings import name_taken
 from powerd.settings.root import Settings
@@ -43,13 +43,18 @@ def objection(move: MoveRecord, domain: Domain, target: Connection, settings: Se
 
 def _cpu_objection(domain: Domain, target: Connection) -> Reason | None:
     """What the hypervisor can give a guest may be less than the CPU has. Only a read-write client may ask."""
-    xml = fromstring(domain.XMLDesc(api.VIR_DOMAIN_XML_MIGRATABLE))
+    xml = fromstring(domain.XMLDesc())
     cpu, os_type = xml.find("cpu[@mode='custom']"), attributes(xml, "os/type")
     if cpu is None or cpu.find("model") is None:
         return None
     platform = xml.findtext("devices/emulator"), os_type.get("arch"), os_type.get("machine"), xml.get("type")
-    verdict = unless(api.VIR_ERR_NO_SUPPORT, lambda: target.compareHypervisorCPU(*platform, tostring(cpu, "unicode")))
-    if verdict == api.VIR_CPU_COMPARE_INCOMPATIBLE:
+
+    def refuses(host: Connection) -> bool:
+        verdict = unless(api.VIR_ERR_NO_SUPPORT, lambda: host.compareHypervisorCPU(*platform, tostring(cpu, "unicode")))
+        return bool(verdict == api.VIR_CPU_COMPARE_INCOMPATIBLE)
+
+    # The comparison says nothing if it also rules out the host that the guest is running on.
+    if refuses(target) and not refuses(domain.connect()):
         return Reason("lacks_cpu", "its hypervisor cannot provide the VM's CPU")
     return None
 

@@ -1,0 +1,144 @@
+"""Hardware and storage that the lab lacks, through libvirt's XML and its built-in test driver."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from powerd.settings.hosts import HostSettings
+from powerd.settings.libvirt import LibvirtSettings
+from tests.libvirt_platform.conftest import disk
+
+pytest.importorskip("libvirt")
+
+from powerd.platforms.libvirt.connection import connect
+from powerd.platforms.libvirt.definition import parse_definition
+from powerd.platforms.libvirt.host import active_services, describe_host
+from powerd.platforms.libvirt.identity import Identity
+from powerd.platforms.libvirt.mobility import mobility
+from powerd.platforms.libvirt.storage import Pool, Storage
+from powerd.platforms.readings import Feature
+
+ME = Identity("manager", frozenset({"0123abcd"}), frozenset({"52:54:00:00:00:09"}))
+NAT = "<network><name>nat</name><forward mode='nat'/><ip address='192.0.2.1' prefix='24'/></network>"
+RBD = """<disk type='network'><source protocol='rbd' name='vms/x'><host name='{}'/>
+<auth username='u'><secret type='ceph' uuid='s-1'/></auth></source><target dev='vda'/></disk>"""
+TPM = "<tpm><backend type='emulator'/></tpm>"
+
+
+def nfs(server):
+    source = f"<source><host name='{server}'/><dir path='/vms'/></source>"
+    return f"<pool type='netfs'><name>vms</name>{source}<target><path>/srv/vms</path></target></pool>"
+
+
+@pytest.fixture
+def host(tmp_path):
+    def describe(*parts):
+        (tmp_path / "node.xml").write_text(f"<node>{''.join(parts)}</node>")
+        connection = connect(f"test://{tmp_path}/node.xml", read_only=True, silence=10)
+        return describe_host(connection, active_services(connection), HostSettings(name="a"), LibvirtSettings(), ME)
+
+    return describe
+
+
+def judge(host, devices="", extra="", os="", active=True, model=(), portable=()):
+    xml = f"<domain type='kvm'><memory>1024</memory>{extra}<os>{os}</os><devices>{devices}</devices></domain>"
+    return mobility(parse_definition(xml), active, host, frozenset(model), portable)
+
+
+@pytest.mark.parametrize(
+    ("vm", "code"),
+    [
+        ({"devices": "<interface type='hostdev'/>"}, "passthrough"),
+        ({"devices": "<filesystem type='mount'/>"}, "passthrough"),
+        ({"devices": "<tpm><backend type='passthrough'/></tpm>"}, "passthrough"),
+        ({"extra": "<launchSecurity type='sev'/>"}, "encrypted_memory"),
+        ({"extra": "<cpu><feature policy='require' name='invtsc'/></cpu>"}, "cpu_not_migratable"),
+        ({"extra": "<numatune><memory nodeset='0'/></numatune>"}, "cpu_pinned"),
+        ({"devices": TPM}, None),
+        ({"devices": TPM, "active": False}, "local_tpm"),
+        ({"os": "<nvram>/var/lib/x.fd</nvram>"}, None),
+        ({"os": "<nvram>/var/lib/x.fd</nvram>", "active": False}, "local_disk"),
+        ({"os": "<nvram>/srv/vms/x.fd</nvram>", "active": False}, None),
+        ({"os": "<kernel>/boot/x</kernel>", "active": False}, "disk_unverified"),
+        ({"devices": disk("/srv/vms/x")}, None),
+        ({"devices": disk("/srv/vms-local/x")}, "local_disk"),
+        ({"devices": disk("/srv/vms/../x")}, "local_disk"),
+        ({"devices": disk("/isos/x", read_only=True)}, None),
+        ({"devices": "<disk type='block'><source dev='/dev/sdb'/><shareable/></disk>"}, "local_disk"),
+        ({"devices": "<disk type='volume'><source pool='vms' volume='x'/></disk>"}, None),
+        ({"devices": "<disk type='volume'><source pool='gone' volume='x'/></disk>"}, "local_disk"),
+        ({"devices": "<disk type='file' device='cdrom'><readonly/></disk>", "active": False}, None),
+        ({"devices": RBD.format("mon1")}, None),
+        ({"devices": RBD.format("127.0.0.1")}, "local_disk"),
+        ({"devices": RBD.format("mon1"), "active": False}, "disk_unverified"),
+        ({"devices": "<interface><source network='nat'/></interface>"}, "host_network"),
+        ({"devices": "<interface><source network='nat'/></interface>", "portable": ("nat",)}, None),
+        ({"devices": "<interface><source network='gone'/></interface>"}, "network_down"),
+    ],
+)
+def test_a_vm_is_held_by_what_would_not_move_with_it(host, vm, code):
+    blocker = judge(host(nfs("nas"), NAT), **vm).blocker
+    assert (blocker and blocker.code) == code
+
+
+def test_one_path_is_the_same_storage_only_if_it_comes_from_the_same_export(host):
+    needs = judge(host(nfs("nas")), disk("/srv/vms/x")).needs
+    storage = {need for need in needs if need.kind == "shared storage"}
+    assert storage
+    assert storage <= host(nfs("nas")).facts.offers
+    assert not storage <= host(nfs("other")).facts.offers
+    assert judge(host(nfs("localhost")), disk("/srv/vms/x")).blocker.code == "local_disk"
+
+
+def test_a_shut_off_ceph_vm_needs_its_pool_and_secret_on_the_target(host):
+    ceph = Pool.parse("<pool type='rbd'><name>c</name><source><host name='mon1'/><name>vms</name></source></pool>")
+    here = replace(host(), storage=Storage([ceph], []))
+    verdict = judge(here, RBD.format("mon1"), active=False)
+    assert verdict.blocker is None
+    assert {need.kind for need in verdict.needs} == {"shared storage", "secret"}
+
+
+def test_a_block_volume_is_known_by_its_serial_number_and_a_file_is_not(host):
+    volumes = {"lun": ("/dev/disk/by-path/lun", "36001405"), "file": ("/images/x", "/images/x")}
+    here = replace(host(), storage=Storage([Pool("p", "/dev/disk/by-path", "", volumes=volumes)], []))
+    assert judge(here, disk("/dev/disk/by-path/lun")).volumes == (Feature("volume", *volumes["lun"]),)
+    assert judge(here, disk("/dev/disk/by-path/sata")).blocker.code == "local_disk"
+    assert judge(here, disk("/images/x")).blocker.code == "local_disk"
+    assert judge(here, disk("/images/x", read_only=True), active=False).blocker is None
+
+
+def test_a_running_guest_needs_the_real_cpu_features_that_it_was_given(host):
+    here = replace(host(), cpu_features=frozenset({"sse2", "avx", "avx2", "hle"}))
+    features = "<feature name='avx2'/><feature name='hypervisor'/><feature policy='disable' name='hle'/>"
+    cpu = f"<cpu mode='custom'><model>M</model>{features}</cpu>"
+    needs = judge(here, extra=cpu, model={"sse2", "hle"}).needs
+    assert {need.name for need in needs if need.kind == "CPU feature"} == {"sse2", "avx2"}
+    assert here.cpu_vendor in needs
+    assert judge(here, extra="<cpu mode='host-passthrough'/>").needs == {here.exact_cpu}
+    assert judge(here, extra=cpu, active=False).needs == set()
+
+
+def test_huge_pages_must_be_of_the_same_size(host):
+    backing = "<memoryBacking><hugepages><page size='1048576' unit='KiB'/></hugepages></memoryBacking>"
+    assert Feature("huge pages", "of 1048576 KiB") in judge(host(), extra=backing).needs
+
+
+def test_powerd_is_known_by_uuid_name_or_network_card():
+    assert ME.matches("0123-abcd", "x")
+    assert ME.matches("ffff", "Manager.example.org")
+    assert ME.matches("ffff", "x", ["52:54:00:00:00:09"])
+    assert not ME.matches("ffff", "manager2", ["52:54:00:00:00:01"])
+
+
+def test_without_the_binding_the_error_names_the_extra(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        f"database: sqlite:///{tmp_path}/db\nhosts: [{{name: a, uri: 'test:///default'}}]"
+    )
+    program = "import sys; sys.modules['libvirt'] = None; from powerd.cli.main import main; main()"
+    command = [sys.executable, "-c", program, "--config", tmp_path / "config.yaml", "run", "--once"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "powerd[libvirt]" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -58,17 +58,16 @@ class Blend:
     def remember(self, index: int, time: float, value: float) -> None:
         self._smooth(index, time, value, restart=self._after_gap(index))
 
-    def add(self, index: int, time: float, value: float) -> Prediction:
+    def add(self, index: int, time: float, value: float, copied: bool = False) -> Prediction:
         after_gap = not self._predictions or self._after_gap(index)
         expected = value if after_gap else self._expected
         taken, jumped = self._surprises.judge(value, expected, self._signals.lasting_error)
         if restart := after_gap or jumped:
             self._signals.restart(taken)
         self._smooth(index, time, taken, restart)
-        self._signals.add(time, taken, self._signals.usual_error if restart else abs(taken - expected))
-        self._unchecked.append((index, taken))
-        if index - self._unchecked[0][0] + 1 >= (_BLOCK if self._predictions >= _EARLY_SAMPLES else _EARLY_BLOCK):
-            self._learn()
+        self._signals.add(time, taken, self._signals.usual_error if restart or copied else abs(taken - expected))
+        if not copied:
+            self._check(index, taken)
         rows = self._predict(index)
         if taken < value:
             rows[HIGH80 : HIGH95 + 1] += value - taken
@@ -109,6 +108,11 @@ class Blend:
         self._predictions += 1
         clipped: Floats = np.maximum(rows, 0.0)
         return clipped
+
+    def _check(self, index: int, value: float) -> None:
+        self._unchecked.append((index, value))
+        if index - self._unchecked[0][0] + 1 >= (_BLOCK if self._predictions >= _EARLY_SAMPLES else _EARLY_BLOCK):
+            self._learn()
 
     def _learn(self) -> None:
         indices, values = np.array(self._unchecked).T

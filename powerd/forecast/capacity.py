@@ -68,7 +68,7 @@ class CapacityPolicy:
         self._noise = 0.0
         self._weights: Floats = np.average(RULES, axis=1, weights=FIRST_TRUST)
 
-    def add(self, index: int, load: float, prediction: Prediction, lead: int) -> None:
+    def add(self, index: int, load: float, prediction: Prediction, lead: int, copied: bool) -> None:
         self._count += 1
         # A strategy covers a one-off for as long as it lasts, so no rule need hold capacity for it.
         usual_load = load - prediction.doubt
@@ -76,7 +76,8 @@ class CapacityPolicy:
         self.look_ahead(prediction, lead)
         self._usual_width = self._clues.usual_width
         self._peaks.add(index, load, index + lead, *self._near)
-        self._untried.append((usual_load, *self._clues))
+        if not copied:
+            self._untried.append((usual_load, *self._clues))
 
     def look_ahead(self, prediction: Prediction, lead: int) -> None:
         """Reads the latest prediction for this boot time."""

@@ -58,17 +58,21 @@ class DemandForecaster:
         for sample in history[:-_REPLAYED]:
             for series, value in enumerate(self._take(sample)):
                 self._models[series].remember(self._index, self._local_time(), value)
+        previous = 0.0
         for sample in history[-_REPLAYED:]:
-            self.add(sample)
+            # Measured CPU never repeats exactly. An import of hourly figures does, and would pass for calm demand.
+            self.add(sample, copied=sample.cpu == previous > 0)
+            previous = sample.cpu
             self.refit_now()
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: Sample, copied: bool = False) -> None:
         if not (values := self._take(sample)):
             return
         time = self._local_time()
-        self.prediction = self._models[_LOAD].add(self._index, time, values[_LOAD])
-        self._policy.add(self._index, values[_LOAD], self.prediction, self._lead)
-        self._memory = self._models[_MEMORY].add(self._index, time, values[_MEMORY]) if values[_MEMORY:] else None
+        self.prediction = self._models[_LOAD].add(self._index, time, values[_LOAD], copied)
+        self._policy.add(self._index, values[_LOAD], self.prediction, self._lead, copied)
+        memory = values[_MEMORY:]
+        self._memory = self._models[_MEMORY].add(self._index, time, memory[0], copied) if memory else None
 
     def refit_due(self) -> Callable[[], object] | None:
         """A job that shares nothing with the forecaster. Give `adopt` what it returns or raises."""

@@ -59,7 +59,8 @@ class Model(Protocol):
     def remember(self, index: int, time: float, value: float) -> None:
         """Takes old history, quickly, without learning from predictions of it."""
 
-    def add(self, index: int, time: float, value: float) -> Prediction: ...
+    def add(self, index: int, time: float, value: float, copied: bool = False) -> Prediction:
+        """A `copied` value stands in for a step that was not measured, so it says nothing about errors."""
 
     def refit_due(self) -> Callable[[], Any] | None: ...
 

@@ -27,7 +27,7 @@ class SimpleSmoothing:
     def remember(self, index: int, time: float, value: float) -> None:
         self.add(index, time, value)
 
-    def add(self, index: int, time: float, value: float) -> Prediction:
+    def add(self, index: int, time: float, value: float, copied: bool = False) -> Prediction:
         if self._levels is None:
             self._levels = np.full(len(self._alphas), float(value))
         else:

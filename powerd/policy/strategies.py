@@ -102,7 +102,7 @@ def _forecast_reason(situation: Situation, capacity: Capacity) -> Reason:
         "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
         cores=cores,
         until=capacity.until,
-        confidence=math.floor(100 * confidence) / 100,
+        confidence=math.floor(20 * confidence) / 20,  # an estimate: down to the nearest 5%
     )
 
 

@@ -174,6 +174,20 @@ def test_after_a_restart_the_forecast_is_about_what_it_was():
     assert restarted.outlook().capacity.keep_cores == pytest.approx(steady.capacity.keep_cores, abs=3)
 
 
+def test_imported_hourly_means_teach_the_season_but_do_not_narrow_the_bands():
+    cpu, run = office(8) + noise(8 * 288, 4, seed=1), Run()
+    imported = 7 * 288
+    history = samples(np.r_[cpu[:imported].reshape(-1, 12).mean(axis=1).repeat(12), cpu[imported:]])
+    run.forecaster.warm(history[:imported])
+    assert "daily" in run.outlook().model
+    above = []
+    for sample in history[imported:]:
+        above.append(sample.cpu > run.outlook().cpu.high95[0])
+        run.forecaster.add(sample)
+    assert np.mean(above[:48]) < 0.1
+    assert np.mean(above) < 0.05
+
+
 def test_capacity_can_follow_allocated_vcpus():
     assert Run([10] * 20, forecast={"follow": "vcpus"}).last.capacity.cores == pytest.approx(20)
 

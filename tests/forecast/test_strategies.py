@@ -47,7 +47,7 @@ def test_the_reason_names_the_level_that_decides_with_its_own_chance():
         return need(with_demand(situation, capacity=capacity)).reason.words()
 
     assert words(on(4)) == "at most 41 cores needed until 08:15 (95%)"
-    assert words(on(2) + asleep(2)) == "at most 36 cores needed until 08:15 (81%)"
+    assert words(on(2) + asleep(2)) == "at most 36 cores needed until 08:15 (80%)"
     assert words(on(4), load=50) == "50 cores needed now"
 
 

@@ -55,13 +55,15 @@ def _play(settings: "Settings", as_json: bool) -> None:
     from powerd.store.database import open_for_daemon
 
     trace = office_week.demand(time.time(), _DAYS)
+    client = Client.for_settings(settings)
     store = open_for_daemon(settings.database, settings.mode, durable=False)
     with closing(store), progress("simulating a week", len(trace.times)) as show:
+        client.add_reservations([office_week.release_test(float(trace.times[0]))])
         played = replay(trace, settings, show, store)
     if as_json:
         print_json({"powerd": played.score()} | {name: played.curves[name].score() for name in ("always-on", "ideal")})
         return
-    events = Client.for_settings(settings).events(0, time.time(), kinds=("power_on", "power_off"), limit=_LINES_SHOWN)
+    events = client.events(0, time.time(), kinds=("power_on", "power_off"), limit=_LINES_SHOWN)
     print("From the end of the log:\n")
     for event in sorted(events, key=lambda event: event.time):
         print(f"  {datetime.fromtimestamp(event.time, settings.zone):%a %H:%M}  {event.text}")
@@ -75,6 +77,6 @@ def _serve(settings: "Settings") -> None:
     from powerd.web.server import serving
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with serving(settings) as url, suppress(KeyboardInterrupt):
+    with serving(settings, demo=True) as url, suppress(KeyboardInterrupt):
         print(f"\nThe dashboard is at {url} until you press Ctrl-C.", flush=True)
         signal.pause()

@@ -1,9 +1,13 @@
 """A generated cluster and its demand, for the demo."""
 
+import math
+
 import numpy as np
 
+from powerd.cluster.bookings import Booking
+from powerd.cluster.records import Reservation
 from powerd.files.demand import VmTrace
-from powerd.settings.hosts import HostSettings
+from powerd.settings.hosts import DEFAULT_POOL, HostSettings
 from powerd.settings.power import PowerSettings
 
 STEP = 300
@@ -26,6 +30,10 @@ def hosts() -> tuple[HostSettings, ...]:
         HostSettings(name=f"kvm{number}", cores=cores, memory_mib=gib * 1024, watts=watts, boot_time=boot, power=power)
         for number, (cores, gib, watts, boot) in enumerate(kinds, 1)
     )
+
+
+def release_test(start: float) -> Reservation:
+    return Reservation(DEFAULT_POOL, Booking("release test", start, math.inf, cores=96), every="tue 20:00-22:00")
 
 
 def demand(end: float, days: int, seed: int = 0) -> VmTrace:

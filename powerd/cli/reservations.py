@@ -12,9 +12,9 @@ from powerd.cli.output import print_json, print_table
 from powerd.cluster.bookings import Booking
 from powerd.cluster.reasons import Reason, printable, quantity, size, some_names
 from powerd.cluster.records import Reservation
-from powerd.cluster.status import PoolStatus
 from powerd.errors import BadInputError
 from powerd.jobs.reservations import amounts, bookings_between, peak
+from powerd.reports.daemon import Published, read_published
 from powerd.settings.root import Settings
 from powerd.settings.units import parse_mib
 from powerd.settings.windows import Window
@@ -26,7 +26,6 @@ T = TypeVar("T")
 _WEEK = 7 * 86400
 _MOST_YEARS = 10
 _MOST_AMOUNT = 1e12
-_MISSED_TICKS = 3
 
 
 class Wish(NamedTuple):
@@ -46,11 +45,11 @@ class Wish(NamedTuple):
 class Desk:
     def __init__(self, settings: Settings, now: float, as_json: bool) -> None:
         self.settings, self.now, self.as_json = settings, now, as_json
-        self.client = Client(settings.database, settings.mode, settings.database_login)
+        self.client = Client.for_settings(settings)
 
     @cached_property
-    def statuses(self) -> list[PoolStatus]:
-        return [status for status in self.client.statuses() if status.pool in self.settings.pool_names]
+    def published(self) -> Published:
+        return read_published(self.client, self.settings, self.now)
 
     def show(self) -> None:
         found = sorted(self.client.reservations(self.now), key=lambda reservation: reservation.booking.start)
@@ -85,7 +84,8 @@ class Desk:
 
     def cancel(self, names: Sequence[str]) -> None:
         """All or none."""
-        stored, chosen = self.client.reservations(self.now), {}
+        stored = self.client.reservations(self.now)
+        chosen: dict[int, Reservation] = {}
         for name in map(str.strip, names):
             found = [r for r in stored if str(r.id) == name] or [r for r in stored if is_named(r, name)]
             if not found:
@@ -105,10 +105,9 @@ class Desk:
         return max(start, self.now)
 
     def note_if_idle(self) -> None:
-        ticking = [s for s in self.statuses if self.now - s.time < _MISSED_TICKS * s.interval + 60]
-        if not ticking:
+        if self.published.health not in ("running", "starting"):
             note("the daemon does not seem to be running; no host wakes for this until it is")
-        elif self.settings.mode == "dry-run":
+        elif self.published.client.mode == "dry-run":
             note("the daemon is in dry-run, so it will only log what it would wake")
 
     def _end(self, wish: Wish, start: float) -> float:
@@ -147,7 +146,7 @@ class Desk:
 
     def _shortfall(self, pool: str, bookings: Sequence[Booking]) -> str | None:
         """In what the bookings exceed the whole pool, as far as its size is known."""
-        seen = {host.name: host for status in self.statuses for host in status.hosts}
+        seen = {host.name: host for status in self.published.pools for host in status.hosts}
         hosts = [seen.get(host.name, host) for host in self.settings.hosts if host.pool == pool]
         cores, mib, whole = peak([(b.start, b.end, b.cores, b.memory_mib, b.whole_hosts) for b in bookings])
         all_cores = sum(host.cores or inf for host in hosts)

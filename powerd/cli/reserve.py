@@ -16,7 +16,7 @@ _CAPACITY, _TIME, _WORKFLOW = "Capacity", "When", "Workflows"
 _USES = {
     ("--list",): (),
     ("--cancel",): (),
-    ("--workflow",): ("--from", "--label", "--heuristic", "--gantt", "--preview", "--replace"),
+    ("--workflow",): ("--from", "--label", "--heuristic", "--gantt", "--plot", "--preview", "--replace"),
     ("--cores", "--memory", "--hosts"): ("--from", "--until", "--for", "--every", "--label", "--pool"),
 }
 
@@ -46,6 +46,7 @@ def reserve(
     workflow: Annotated[Path | None, _option("--workflow", "FILE", _WORKFLOW, "Plan its tasks and book them.")] = None,
     heuristic: Annotated[str | None, _option("--heuristic", "NAME", _WORKFLOW, "In place of the file's.")] = None,
     gantt: Annotated[bool, _option("--gantt", None, _WORKFLOW, "Show the plan as a chart.")] = False,
+    plot: Annotated[Path | None, _option("--plot", "FILE", _WORKFLOW, "Draw the chart as PNG, SVG or PDF.")] = None,
     preview: Annotated[bool, _option("--preview", None, _WORKFLOW, "Show the plan, and book nothing.")] = False,
     replace: Annotated[bool, _option("--replace", None, _WORKFLOW, "Replace the bookings of that name.")] = False,
     as_json: AsJson = False,
@@ -68,7 +69,7 @@ def reserve(
     if workflow:
         from powerd.cli.workflow_plans import book_workflow
 
-        book_workflow(desk, workflow, start, label, heuristic, gantt=gantt, preview=preview, replace=replace)
+        book_workflow(desk, workflow, start, label, heuristic, gantt=gantt, plot=plot, preview=preview, replace=replace)
     elif cancel:
         desk.cancel(cancel)
     elif listing or not given:

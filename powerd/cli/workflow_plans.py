@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from powerd.cli.moments import show_moment
-from powerd.cli.output import print_json, print_table
+from powerd.cli.output import print_json, print_table, writable
 from powerd.cli.reservations import Desk, as_record, is_named, is_task, note
 from powerd.cluster.reasons import Reason, printable, quantity, some_names, span
 from powerd.cluster.records import Reservation
@@ -33,15 +33,21 @@ def book_workflow(
     heuristic: str | None,
     *,
     gantt: bool,
+    plot: Path | None,
     preview: bool,
     replace: bool,
 ) -> None:
     """Books all of the tasks, or none."""
+    writable(plot, path)
     workflow, settings = _chosen(read_workflow(path), label, heuristic), desk.settings
     stored = desk.client.reservations(desk.now)
     replaced = {r.id for r in stored if replace and r.id and is_task(r) and is_named(r, str(workflow.name))}
     booked = [reservation.booking for reservation in stored if reservation.id not in replaced]
     proposal = propose(workflow, _site(desk), booked, settings, desk.start(start))
+    if plot and proposal.schedule.slots:
+        from powerd.cli.gantt_picture import draw_gantt
+
+        draw_gantt(plot, str(workflow.name), proposal, settings.zone)
     unplanned, added = proposal.schedule.unplanned, []
     if not preview and not unplanned:
         added = desk.client.add_reservations(proposal.reservations)
@@ -77,10 +83,10 @@ def _chosen(workflow: Workflow, label: str | None, heuristic: str | None) -> Wor
 
 
 def _site(desk: Desk) -> Site:
-    settings = desk.settings
-    inventories = {pool: desk.client.inventory(pool) for pool in settings.pool_names if settings.jobs.workers}
-    site = survey(settings, desk.statuses, inventories, desk.now)
-    if not site.machines and not desk.statuses:
+    settings, published = desk.settings, desk.published
+    inventories = {pool: published.client.inventory(pool) for pool in settings.pool_names if settings.jobs.workers}
+    site = survey(settings, published.pools, inventories, desk.now)
+    if not site.machines and not published.pools:
         raise PowerdError("no host's size is known yet; let the daemon run for a tick, or set each host's `cores`")
     if site.left_out:
         note("not planned on: " + some_names([f"{name} ({why})" for name, why in site.left_out.items()]))

@@ -29,7 +29,8 @@ class Availability:
         """Options that can use the same nodes, and treat running work alike, share a queue."""
         cores = np.array([node.cores for node in self._nodes])
         resources = np.array([node.resource for node in self._nodes])
-        queue_of, members, waits = {}, [], []
+        queue_of, waits = {}, []
+        members: list[Ints] = []
         known: dict[tuple[str, int, bool], int] = {}
         for resource, least, polite in dict.fromkeys((o.resource, o.cores, o.waits) for o in options):
             rows = np.flatnonzero((resources == resource) & (cores >= least))
@@ -49,8 +50,10 @@ class Availability:
         in_time = free <= start
         rows = self._members[queue][in_time]
         if len(rows) > option.nodes:
-            # Any of these gives the same finish. Spare running work and sleeping nodes, then leave the least gap.
-            order = np.lexsort((-free[in_time], self._asleep[rows], self._running_until[rows] > start + TOLERANCE))
+            # Any of these gives the same finish. Spare running work first, and sleeping nodes next. Then take
+            # the running nodes that leave the least gap, or the sleeping ones that are up soonest.
+            asleep, busy = self._asleep[rows], self._running_until[rows] > start + TOLERANCE
+            order = np.lexsort((np.where(asleep, free[in_time], -free[in_time]), asleep, busy))
             rows = np.sort(rows[order[: option.nodes]])
         preempted = self._preempt(rows, start) if self._urgent else ()
         self._booked_until[rows], self._asleep[rows] = start + option.seconds, False

@@ -1,6 +1,7 @@
 """Run-time models. An application is a chain of them: a base model, then modifiers of the time so far."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from math import inf, sqrt
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -33,7 +34,8 @@ class Hardware(NamedTuple):
         return cls(len(distinct), int(cores / len(distinct)), performance, latency)
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Work:
     """A task's own parameters."""
 
     size: float | None = None

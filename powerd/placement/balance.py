@@ -47,21 +47,27 @@ def balance_scores(
     """
     if not (0 <= cpu < np.inf and 0 <= memory < np.inf):
         raise ValueError("the CPU and memory to place must be finite and not negative")
-    load, total, counted = _loads(cpu_used, cpu_total, memory_used, memory_total)
+    table, counted = _loads(cpu_used, cpu_total, memory_used, memory_total)
     scores = np.zeros(len(counted))
-    if hosts := load.shape[1]:
+    if hosts := table.shape[1]:
+        # The table becomes the criteria in place. With many hosts, fresh memory costs more than the arithmetic.
+        load, total = table[:2], table[2:]
+        squares, highest = np.einsum("ij,ij->i", load, load)[:, None], load.max(axis=1, keepdims=True)
         added = np.array([[cpu], [memory]]) / total
         if cpu == 0:
             added[0] = 1.0
-        after = load + added
-        squares = (load * load).sum(axis=1, keepdims=True) + added * (load + after)
-        scores[counted] = _score(squares / hosts, np.maximum(after, load.max(axis=1, keepdims=True)))
+        after = np.add(load, added, out=total)
+        load += after
+        load *= added
+        load += squares
+        np.maximum(after, highest, out=after)
+        scores[counted] = _score(table, hosts)
     return scores
 
 
 def imbalance(cpu_used: ArrayLike, cpu_total: ArrayLike, memory_used: ArrayLike, memory_total: ArrayLike) -> float:
     """0 when all hosts are equally loaded, 1 when one carries everything. It ignores how high the load is."""
-    load = _loads(cpu_used, cpu_total, memory_used, memory_total)[0].mean(axis=0)
+    load = _loads(cpu_used, cpu_total, memory_used, memory_total)[0][:2].mean(axis=0)
     return float(_imbalance(load.var(), load.mean(), len(load))) if len(load) > 1 else 0.0
 
 
@@ -75,7 +81,8 @@ def rank_moves(
     limit: int | None = None,
 ) -> RankedMoves:
     """The best moves by the imbalance that they leave, or by TOPSIS. Ties go by VM, source and target."""
-    load, total, counted = _loads(cpu_used, cpu_total, memory_used, memory_total)
+    table, counted = _loads(cpu_used, cpu_total, memory_used, memory_total)
+    load, total = table[:2], table[2:]
     ends = np.concatenate([moves.source, moves.target])
     if ((ends < 0) | (ends >= len(counted))).any() or (moves.source == moves.target).any():
         raise ValueError("a move must be between two of the given hosts")
@@ -123,11 +130,15 @@ def _scores_after(load: Floats, shift: _Shift) -> Floats:
     second, first = np.partition(load, -2, axis=1)[:, -2:].T[:, :, None]
     at_source = load[:, shift.source]
     highest = np.maximum(np.where(at_source == first, second, first), at_source - shift.taken)
-    return _score(np.maximum(squares, 0.0) / load.shape[1], np.maximum(highest, load[:, shift.target] + shift.added))
+    highest = np.maximum(highest, load[:, shift.target] + shift.added)
+    return _score(np.concatenate([np.maximum(squares, 0.0), highest]), load.shape[1])
 
 
-def _score(mean_squares: Floats, highest: Floats) -> Floats:
-    criteria = np.concatenate([np.sqrt(mean_squares), highest])
+def _score(criteria: Floats, hosts: int) -> Floats:
+    """From the sums of squared CPU and memory loads, then the highest of each. It overwrites them."""
+    squares = criteria[:2]
+    squares /= hosts
+    np.sqrt(squares, out=squares)
     criteria += 1  # keeps tiny loads from looking far apart once they are normalised
     return closeness(criteria, _WEIGHTS)
 
@@ -138,13 +149,15 @@ def _imbalance(variance: Floats | np.float64, mean: Floats | np.float64, hosts: 
 
 def _loads(
     cpu_used: ArrayLike, cpu_total: ArrayLike, memory_used: ArrayLike, memory_total: ArrayLike
-) -> tuple[Floats, Floats, Mask]:
-    """Utilisation and capacity of the hosts that count, with a row for CPU and one for memory; and which those are."""
+) -> tuple[Floats, Mask]:
+    """Rows of CPU load, memory load, CPU capacity and memory capacity for the hosts that count; and which those are."""
     try:
         columns = np.array([cpu_used, memory_used, cpu_total, memory_total], np.float64).reshape(4, -1)
     except ValueError:
         raise ValueError("use and capacity must be lists of numbers, with one entry for each host") from None
     counted = np.isfinite(columns.sum(axis=0)) & (np.minimum(columns[2], columns[3]) > 0)
     if not counted.all():
-        columns = columns[:, counted]
-    return np.maximum(columns[:2], 0.0) / columns[2:], columns[2:], counted
+        columns = columns.compress(counted, axis=1)
+    used = np.maximum(columns[:2], 0.0, out=columns[:2])
+    used /= columns[2:]
+    return columns, counted

@@ -27,19 +27,17 @@ def topsis(matrix: ArrayLike, weights: ArrayLike) -> Floats:
 
 
 def closeness(criteria: Floats, weights: Floats) -> Floats:
-    """`topsis` without its checks, on one row for each criterion."""
-    squares = np.einsum("ij,ij->i", criteria, criteria)
-    squared_weights = weights * weights / np.where(squares > 0, squares, 1.0)
-    high, low, more_is_better = criteria.max(axis=1), criteria.min(axis=1), weights > 0
-    to_best = _distance(criteria, np.where(more_is_better, high, low), squared_weights)
-    to_worst = _distance(criteria, np.where(more_is_better, low, high), squared_weights)
-    return to_worst / np.maximum(to_best + to_worst, np.finfo(np.float64).tiny)
+    """`topsis` without its checks, on one row for each criterion. It overwrites `criteria`."""
+    norms = np.sqrt(np.einsum("ij,ij->i", criteria, criteria))
+    scale = weights / np.where(norms > 0, norms, 1.0)
+    criteria -= np.where(weights > 0, criteria.min(axis=1), criteria.max(axis=1))[:, None]
+    criteria *= scale[:, None]
+    to_worst = _lengths(criteria)
+    criteria -= criteria.max(axis=1, keepdims=True)
+    return to_worst / np.maximum(_lengths(criteria) + to_worst, np.finfo(np.float64).tiny)
 
 
-def _distance(criteria: Floats, point: Floats, squared_weights: Floats) -> Floats:
+def _lengths(columns: Floats) -> Floats:
     # No matrix product: its rounding depends on the position, and equal alternatives must score the same.
-    gaps = criteria - point[:, None]
-    gaps *= gaps
-    gaps *= squared_weights[:, None]
-    distance: Floats = np.sqrt(gaps.sum(axis=0))
-    return distance
+    lengths: Floats = np.sqrt(np.einsum("ij,ij->j", columns, columns))
+    return lengths

@@ -31,8 +31,8 @@ def with_bookings(need: Need, situation: Situation) -> Need:
     """`need` plus the most that is booked at any one moment from now until hosts could have booted."""
     if not situation.outlook.bookings:
         return need
-    now = situation.now
-    wake_by = now + booking_lead(situation)
+    now, lead = situation.now, booking_lead(situation)
+    wake_by = now + lead
     # A host that would be woken again before it has had its rest is better left on.
     keep_by = wake_by + float(situation.fleet.shutdown_seconds.max(initial=0)) + situation.settings.min_off
     near = [booking for booking in situation.outlook.bookings if booking.start <= keep_by and now < booking.end]
@@ -51,7 +51,8 @@ def with_bookings(need: Need, situation: Situation) -> Need:
         keep_mib=need.keep_mib + keep_mib + (keep_hosts - hosts) * host_mib,
         empty_hosts=need.empty_hosts + round(hosts),
         reason=Reason(
-            "booked",
+            # A wake for an opening cannot wait out the minimum off time.
+            "booking-opens" if any(abs(claim.start - now) <= lead for claim in claims) else "booked",
             "{need}, plus {amounts} booked from {start:clock} for {labels:names}",
             need=need.reason,
             amounts=amounts(keep_cores, keep_mib, round(keep_hosts)),

@@ -27,10 +27,12 @@ def worker_actions(situation: Situation) -> list[SwitchWorker]:
         if vms.state[row] == VmState.RUNNING:
             idle = now - situation.ledger.started_workers.get(vms.ids[row], float("inf"))
             if idle >= idle_limit and due_in > idle_limit and not halt(situation):
-                reason = Reason("worker-idle", "unbooked and idle for {idle:span}", idle=idle)
+                reason = Reason(
+                    "worker-idle", "a shutdown, as it has been unbooked and idle for {idle:span}", idle=idle
+                )
                 actions.append(SwitchWorker(row, False, reason))
-        elif booking and due_in <= 0:
-            template = "booked from {start:clock} for {label}"
+        elif booking and due_in <= 0 and not _is_starting(row, situation):
+            template = "a start, as it is booked from {start:clock} for {label}"
             reason = Reason("worker-booked", template, start=booking.start, label=booking.label)
             actions.append(SwitchWorker(row, True, reason))
     return actions
@@ -40,6 +42,12 @@ def _next_bookings(situation: Situation) -> dict[str, Booking]:
     """Each worker's earliest booking that has not ended."""
     latest_first = sorted(situation.outlook.bookings, key=lambda booking: -booking.start)
     return {name: booking for booking in latest_first if booking.end > situation.now for name in booking.workers}
+
+
+def _is_starting(row: int, situation: Situation) -> bool:
+    """The ledger keeps a worker that is shut off only while the command to start it runs."""
+    vms = situation.snapshot.vms
+    return vms.state[row] == VmState.SHUT_OFF and vms.ids[row] in situation.ledger.started_workers
 
 
 def _within_reach(row: int, situation: Situation) -> bool:

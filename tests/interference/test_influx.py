@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import socket
@@ -11,6 +12,7 @@ import pytest
 from powerd.placement.interference import rank_hosts
 from powerd.platforms.influx import CounterReader
 from powerd.settings.root import Settings
+from tests.lab.fixtures import lab  # noqa: F401
 
 pytestmark = pytest.mark.lab
 
@@ -185,3 +187,15 @@ def test_a_server_that_is_down_or_silent_gives_a_reason(influx):
         assert "refused" in CounterReader(settings).read(NOW)["a"].words()
         silent.listen()
         assert "timed out" in CounterReader(hurried).read(NOW)["a"].words()
+
+
+def test_place_prefers_the_quiet_host_and_says_when_it_abstains(influx, lab, powerd):  # noqa: F811
+    traffic = {"host1": 0.9, "host2": 0.1, "host3": 0.5}
+    section = influx.settings({name: {} for name in traffic}).placement.interference
+    config = lab.config({"placement.interference": section.model_dump(mode="json", exclude_none=True)})
+    place = ("--config", config, "place", "--vcpus", 1, "--memory", "64M")
+    assert "The interference scorer abstains: host1 has no counters" in powerd(*place).stdout
+    for name, amount in traffic.items():
+        influx.write(name, traffic=amount, age=NOW - time.time())
+    ranked = json.loads(powerd(*place, "--json").stdout)["ranked"]
+    assert [entry["host"] for entry in ranked] == ["host2", "host3", "host1"]

@@ -107,8 +107,8 @@ def test_nothing_is_cancelled_if_one_name_is_wrong(cluster):
 
 def test_reservations_that_together_exceed_the_pool_get_a_note(cluster):
     cluster.publish("on", "on", "on")
-    assert cluster.run("--cores", 30, "--for", "1h").stderr == ""
-    assert cluster.run("--cores", 30, "--from", "+2h", "--for", "1h").stderr == ""
+    assert "together" not in cluster.run("--cores", 30, "--for", "1h").stderr
+    assert "together" not in cluster.run("--cores", 30, "--from", "+2h", "--for", "1h").stderr
     assert "has 48 cores, not 60" in cluster.run("--cores", 30, "--from", "+30m", "--for", "1h").stderr
 
 
@@ -238,6 +238,16 @@ def test_the_plan_is_shown_as_a_table_or_a_chart(cluster):
     build, test = re.findall(r"\|(.*)\|", chart)
     assert (build, test) == (("#" * 20).ljust(79), ("#" * 59).rjust(79))
     assert "by maxmin" in chart
+
+
+def test_the_chart_can_be_drawn_and_a_picture_that_cannot_books_nothing(cluster):
+    with pytest.raises(BadInputError, match="must end in"):
+        cluster.plan(CHAIN, "--plot", cluster.folder / "plan.txt")
+    assert cluster.stored() == []
+    cluster.plan(CHAIN, "--plot", cluster.folder / "plan.svg")
+    assert {"kvm1", "kvm2", "build", "test"} <= set(
+        re.findall(r"<!-- (\w+) -->", (cluster.folder / "plan.svg").read_text())
+    )
 
 
 def test_a_cycle_is_bad_input(cluster):

@@ -11,6 +11,7 @@ from flask import Blueprint, Response, render_template, request, send_file
 
 from powerd.cluster.reasons import printable, quantity, size, span
 from powerd.cluster.records import EventKind
+from powerd.cluster.states import HostState
 from powerd.reports.daemon import describe_request
 from powerd.reports.explain import explain
 from powerd.reports.moments import when
@@ -30,6 +31,7 @@ _LISTS: dict[str, tuple[EventKind, ...] | None] = {
     "problems": ("failure", "noticed"),
     "all": None,
 }
+_TROUBLED = {state.label for state in (HostState.UNKNOWN, HostState.QUARANTINED, HostState.STUCK)}
 _YEAR = 365 * 86400
 
 
@@ -78,6 +80,7 @@ def _dashboard(source: Source) -> dict[str, Any]:
     events = view.events(start, end if end < now else math.inf, kinds=_LISTS[listed], limit=limit + 1, **of_pool)
     pools = tuple(each for each in status.pools if pool in (None, each.pool))
     reservations = tuple(each for each in status.reservations if pool in (None, each.pool))
+    hosts = [(each.pool, host, restraints(host, settings, now)) for each in pools for host in each.hosts]
     return {
         "now": now,
         "status": status,
@@ -92,7 +95,7 @@ def _dashboard(source: Source) -> dict[str, Any]:
         "energy_chart": energy_chart(report),
         "loads": [(each, load_chart(each, status, settings, end) if each.time else None) for each in series],
         "pool_facts": {each.pool: pool_facts(each, settings, now) for each in pools},
-        "hosts": [(each.pool, host, restraints(host, settings, now)) for each in pools for host in each.hosts],
+        "hosts": sorted(hosts, key=lambda row: row[1].state not in _TROUBLED),
         "reserved": planned_work(replace(status, pools=pools, reservations=reservations), settings),
         "under_way": [line for each in pools for line in each.under_way],
         "waiting": [describe_request(each, settings, now) for each in status.requests],

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from ipaddress import ip_address
 from typing import Any
 
-from waitress import create_server, wasyncore
+from waitress import wasyncore
+from waitress.server import create_server
 
 from powerd.errors import PowerdError
 from powerd.settings.root import Settings

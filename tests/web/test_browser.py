@@ -64,7 +64,9 @@ def test_it_draws_the_figures_of_the_chosen_pool_and_period(site, page):
 
     page.get_by_role("link", name="Hour").click()
     expect(page.locator(".load")).to_contain_text("No demand was recorded")
-    expect(page.locator(".load h2")).to_contain_text("gpu")
+    assert page.url == f"{site.url}?pool=gpu&since=1h"
+    page.go_back()
+    expect(page.locator(".tiles")).to_contain_text("1 kWh")
 
 
 def test_names_stay_text_and_fit_a_phone(site, page):
@@ -74,7 +76,7 @@ def test_names_stay_text_and_fit_a_phone(site, page):
 
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(f"{site.url}?show=all")
-    expect(page.locator("#hosts tbody th a")).to_have_text(["kvm1", ODD_HOST, "gpu1"])
+    expect(page.locator("#hosts tbody th a")).to_have_text(["gpu1", "kvm1", ODD_HOST])
     expect(page.locator("#reservations")).to_contain_text("<b>release</b> test: 24 cores")
     check_page()
     page.locator("#decisions").get_by_text(ODD_VM).click()
@@ -99,6 +101,16 @@ def test_it_follows_new_ticks_and_the_colour_scheme_and_says_when_it_is_cut_off(
     expect(page.locator(".load")).to_contain_text("a newer tick")
     expect(page.locator(".chart.js-plotly-plot")).to_have_count(2)
     expect(page.get_by_role("alert")).to_be_hidden()
+
+    plot = page.locator(".nsewdrag").first.bounding_box()
+    page.mouse.move(plot["x"] + 100, plot["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(plot["x"] + 400, plot["y"] + 50, steps=2)
+    page.mouse.up()
+    expect(page.locator(".zoomed")).to_have_count(1)
+    page.clock.fast_forward(61_000)
+    expect(page.locator("#health")).to_have_class("held")
+    expect(page.locator(".zoomed")).to_have_count(1)
 
     page.route(page.url, lambda route: route.fulfill(status=502))
     page.clock.fast_forward(61_000)

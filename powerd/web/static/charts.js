@@ -92,7 +92,7 @@ function load(figures) {
   Object.assign(layout.xaxis, { range: figures.range, hoverformat: "%a %-d %b, %H:%M" });
   layout.shapes = figures.reserved.map(([x0, x1], n) => ({
     name: "Reserved", showlegend: n === 0, legendgroup: "reserved", type: "rect", layer: "below",
-    x0, x1, yref: "paper", y0: 0, y1: 1, fillcolor: faint("amber", "30"), line: { width: 0 },
+    x0, x1, yref: "paper", y0: 0, y1: 1, fillcolor: faint("amber", "24"), line: { width: 0 },
   }));
   return { traces, layout };
 }

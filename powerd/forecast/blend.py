@@ -103,6 +103,7 @@ class Blend:
         forecast = np.maximum(np.vecdot(centre.T, self._regression.weights) + self._ensemble.plain.level, 0.0)
         self._signals.write_width(width, forecast, self._calibration.mean_error)
         np.add(self._calibration.offsets(width), forecast, out=rows)
+        np.minimum(rows, self._signals.ceiling(forecast, self._calibration.mean_error), out=rows)
         record[-1] = self._signals.usual_error
         self._expected = forecast.item(0)
         self._predictions += 1

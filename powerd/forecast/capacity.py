@@ -46,6 +46,21 @@ def margin_factor(risk: float) -> float:
     return max(0.0, 1 - math.log(risk) / math.log(SHORTAGE_PRICE / 2))
 
 
+def memory_levels(prediction: Prediction, recent: Floats, lead: int, risk: float) -> tuple[float, float]:
+    """The memory to wake hosts for, and that to keep on.
+
+    Allocated memory moves in steps, and each of them, even a fall, widens its band. So the margin is at most the
+    largest rise during a boot of late.
+    """
+    hold = hold_steps(lead)
+    forecast, high = prediction.first(lead + hold)[[FORECAST, HIGH95]]
+    recent = recent[-_PEAK_WINDOWS[-1] * hold :]
+    rise = (recent[lead:] - recent[:-lead]).max(initial=0.0)
+    margin = margin_factor(risk) * min(rise, (high - forecast)[:lead].max() - prediction.doubt)
+    tops = (forecast + margin).tolist()
+    return max(0.0, *tops[:lead]), max(float(recent[-2 * hold :].max()), *tops)
+
+
 class CapacityPolicy:
     """Runs many rules in shadow on the real demand, and follows those that have lately cost the least."""
 

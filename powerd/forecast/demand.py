@@ -8,8 +8,8 @@ from functools import partial
 from powerd.cluster.demand import Bands, Capacity, DemandOutlook
 from powerd.cluster.records import Sample
 from powerd.forecast.blend import Blend
-from powerd.forecast.capacity import CapacityPolicy, hold_steps, lead_steps, margin_factor
-from powerd.forecast.prediction import FORECAST, HIGH95, Model, Prediction, horizons_for
+from powerd.forecast.capacity import CapacityPolicy, lead_steps, memory_levels
+from powerd.forecast.prediction import Model, Prediction, horizons_for
 from powerd.forecast.recent import Recent
 from powerd.forecast.simple import MEMORY, SimpleSmoothing
 from powerd.forecast.smoother import DAY, WEEK
@@ -32,7 +32,7 @@ class DemandForecaster:
         self._step = step = settings.forecast.step
         self._zone = settings.zone
         self._follows_cpu = settings.forecast.follow == "cpu"
-        self._margin = margin_factor(settings.policy.risk)
+        self._risk = settings.policy.risk
         self._lead = lead_steps(lead_seconds, step)
         horizons = horizons_for(self._lead)
         simple = settings.forecast.model == "simple"
@@ -112,7 +112,8 @@ class DemandForecaster:
         cores, keep_cores = self._policy.levels(lead_seconds, host_cores)
         until = newest + lead * self._step
         chance = self._policy.chance
-        capacity = Capacity(cores, keep_cores, *self._memory_levels(), until, chance(cores), chance(keep_cores))
+        mib, keep_mib = memory_levels(self._memory, mibs, lead, self._risk) if self._memory else (0.0, 0.0)
+        capacity = Capacity(cores, keep_cores, mib, keep_mib, until, chance(cores), chance(keep_cores))
         cpu, memory = self._bands(self.prediction, newest), self._bands(self._memory, newest) if self._memory else None
         return DemandOutlook(self._count, newest, self.model, self.problem, cpu, memory, times, loads, mibs, capacity)
 
@@ -138,15 +139,6 @@ class DemandForecaster:
         middle = self._time + self._step / 2
         offset = datetime.fromtimestamp(middle, self._zone).utcoffset()
         return middle + (offset.total_seconds() if offset else 0.0)
-
-    def _memory_levels(self) -> tuple[float, float]:
-        """Memory cannot be shared out when short, so it follows its band and holds its recent peak."""
-        if self._memory is None:
-            return 0.0, 0.0
-        forecast, high = self._memory.first(self._lead + hold_steps(self._lead))[[FORECAST, HIGH95]]
-        tops = (forecast + self._margin * (high - forecast)).tolist()
-        peak = float(self._recent.rows[2, -2 * hold_steps(self._lead) :].max())
-        return max(0.0, *tops[: self._lead]), max(peak, *tops)
 
     def _bands(self, prediction: Prediction, start: float) -> Bands:
         forecast, high80, high95, low80, low95 = prediction.first(max(_LEAST_SHOWN, 2 * self._lead))

@@ -11,6 +11,7 @@ from powerd.forecast.smoother import DAY, HOUR, Season, Smoother
 _LEVEL_RATES = (0.3, 0.04, 0.004)
 _ERROR_RATES = (0.5, 0.08, 0.003)
 _SHORT, _LONG = 24, 288
+_CEILING_ERRORS, _CEILING_RANGE = 3.0, 0.1
 
 # A weight for each width signal, in the order of `write_width`. They add up to the 97.5% point of normal errors.
 FIRST_WIDTH_WEIGHTS = np.array([0.5, 0.5, 0.8, 0.4, 0.0, 0.0, 0.0, 0.0, 0.2, 0.2])
@@ -87,6 +88,14 @@ class Signals:
         for row, season in enumerate(self._error_seasons, 8):
             np.add(season.ahead(self._time)[1:], slow, out=out[row])
         np.maximum(out, 0.0, out=out)
+
+    def ceiling(self, forecast: Floats, mean_error: Floats) -> Floats:
+        """No band need reach far past all that was lately seen or is now expected."""
+        high = self._highs[1]
+        ceiling: Floats = (
+            np.maximum(forecast, high) + _CEILING_ERRORS * mean_error + _CEILING_RANGE * (high - self._lows[1])
+        )
+        return ceiling
 
     def _averaged(self, averages: list[float], rates: tuple[float, ...], value: float) -> list[float]:
         least = 1 / self._count

@@ -15,6 +15,8 @@ _ROUNDS = 2
 _SOFTNESS = 0.1
 """Within this share of the width, the kink of the quantile loss is rounded off."""
 _NEGLIGIBLE = 1e-4
+_HEAVIEST = 1.0 + 4 * FIRST_WIDTH_WEIGHTS
+"""A surprise after a calm spell is explained by no signal, and must not blow up the weights of tiny ones."""
 
 
 def fit_widths(evidence: Sequence[Floats], weights: Floats) -> Floats:
@@ -42,6 +44,7 @@ def fit_widths(evidence: Sequence[Floats], weights: Floats) -> Floats:
             caution = _CAUTION / count * np.diagonal(gram, axis1=1, axis2=2) + _NEGLIGIBLE
             right = weighted @ excess[..., None] + (pull + caution * first)[..., None]
             weights = np.linalg.solve(gram + caution[..., None] * np.eye(len(first)), right)[..., 0]
+            weights = weights.clip(-_HEAVIEST, _HEAVIEST)
         return weights
 
     fitted = np.array([improved(errors, weights[0]), improved(-errors, weights[1])])

@@ -48,3 +48,11 @@ def test_with_steps_of_a_second_capacity_falls_within_seconds_of_a_burst():
     run = Run(cpu, 1, boot=3, host=1.6)
     assert run.capacity("keep_cores")[30:60].max() < 1.6
     assert run.last.capacity.cores > 1.6
+
+
+def test_steps_in_demand_do_not_blow_up_the_levels():
+    steps = np.r_[np.full(40, 16), np.linspace(20, 48, 8), np.full(52, 48), np.full(100, 16)]
+    run = Run(steps, memory=steps)
+    assert max(run.capacity("keep_mib").max(), run.capacity("keep_cores").max()) < 2 * 48
+    assert run.capacity("memory_mib")[100:].max() < 48
+    assert run.capacity("keep_mib")[125:].max() < 2 * 16 + 2

@@ -12,13 +12,15 @@ class VmUsage:
     """A few futures for the whole pool: a row for each, and a column for each of the snapshot's VMs.
 
     Within one future the VMs vary independently. What they do together is in the differences between futures.
-    The first future is the next step's.
+    The first future is the next step's, and the second, if there is one, the usual load.
     """
 
     mean: Floats
     variance: Floats
     chance: Floats
     """Of each future. They add up to 1."""
+    repeated_moves: float = 0.0
+    """How often, in about the last 288 steps, a VM changed host that had already done so not long before."""
 
 
 def steady(cores: Floats) -> VmUsage:

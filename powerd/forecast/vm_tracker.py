@@ -1,60 +1,106 @@
-"""Learns how each VM uses CPU."""
+"""Learns how each VM uses CPU, in a few numbers a VM. Windows are in forecast steps."""
 
 import io
+from contextlib import suppress
+from zipfile import BadZipFile
 
 import numpy as np
 
-from powerd.cluster.columns import Floats
+from powerd.cluster.columns import NOWHERE, Floats
 from powerd.cluster.snapshot import Vms, VmState
 from powerd.cluster.vm_usage import VmUsage, steady
 from powerd.settings.root import Settings
 
-_COUNT, _MEAN, _VARIANCE, _BURST, _BURST_WEIGHT = range(5)
-_CHANCES = np.array([0.3, 0.69, 0.01])
+# The rows of the table. Three guesses at the next step compete: the last step, the recent mean and the usual one.
+_GUESSES, _MISSES, _REST = slice(0, 3), slice(3, 6), slice(6, None)
+_ROWS = 13
+_GUESS_WINDOWS = np.array([[1.0], [6.0], [72.0]])
+_MISS_WINDOW = 120
+_ERROR_WINDOW = 216
+_LONG_WINDOW = 2016
+_MOVES_WINDOW = 288
+# A guess that has missed by 10% more, in squares, gets half the weight.
+_SHARPNESS = 7
+# Only errors upwards overload a host, so they count this much more, and the others this much less.
+_UPSIDE = 0.4
+# A VM near its peak cannot vary much upwards: its deviation is at most this share of the way there.
+_TO_PEAK = 0.65
+# Deviations that any VM is taken to have, and one without a history, as shares of its vCPUs.
+_LEAST_DEVIATION = 0.018
+_UNKNOWN_DEVIATION = 0.05
+# The futures: the next step, the usual load, and a burst of this many deviations of the pool's total.
+_CHANCES = np.array([0.885, 0.1, 0.015])
+_BURST = 2.0
+# A rise that has yet to last counts against the slower guesses as this share of a miss, so a leap is seen at once.
+_UNPROVEN = 0.1
+
+_NO_VMS = steady(np.zeros(0))
 
 
 class VmTracker:
     def __init__(self, settings: Settings) -> None:
         self._follows_cpu = settings.forecast.follow == "cpu"
         self._ids: tuple[str, ...] = ()
-        self._table = np.zeros((5, 0))
+        self._table = np.zeros((_ROWS, 0))
+        self._moves = 0.0
 
     def add(self, vms: Vms, mean_cpu: Floats) -> None:
         """Take in one forecast step's mean CPU, by row."""
         if not len(vms):
             return
         self._align(vms)
-        count, mean, variance, burst, burst_weight = self._table
-        running = vms.state == VmState.RUNNING.value
+        guesses, misses = self._table[_GUESSES], self._table[_MISSES]
+        count, variance, error, covariance, peak, host, moved = self._table[_REST]
+        running = (vms.state == VmState.RUNNING.value) | vms.waiting
+        known, seen = running & (count > 0), np.maximum(count, 1)
+        gaps = (mean_cpu - guesses) * known
+        surprise = (_weights(misses) * gaps).sum(axis=0)
+        misses += known / np.minimum(seen, _MISS_WINDOW) * (gaps * gaps - misses)
+        error += known / np.minimum(seen, _ERROR_WINDOW) * (surprise * (surprise + _UPSIDE * np.abs(surprise)) - error)
+        covariance += known / np.minimum(seen, _LONG_WINDOW) * (gaps[-1] * gaps[-1].sum() - covariance)
         count += running
-        rate = running / np.clip(count, 1, 48)
-        error = mean_cpu - mean
-        mean += rate * error
-        variance += rate * ((1 - rate) * error**2 - variance)
-        weight = running * float(mean_cpu.sum()) ** 4
-        burst_weight += weight - burst_weight / 2016
-        burst += weight / np.maximum(burst_weight, 1e-12) * (mean_cpu - burst)
+        rates = running / np.minimum(np.maximum(count, 1), _GUESS_WINDOWS)
+        variance += rates[-1] * ((1 - rates[-1]) * gaps[-1] ** 2 - variance)
+        guesses += rates * (mean_cpu - guesses)
+        np.maximum(peak * (1 - 1 / _LONG_WINDOW), mean_cpu, out=peak)
+        arrived = known & (host != vms.host) & (host != NOWHERE)
+        self._moves += float(moved @ arrived) - self._moves / _MOVES_WINDOW
+        np.maximum(moved * (1 - 1 / _LONG_WINDOW), arrived, out=moved)
+        host[:] = vms.host
 
     def usage(self, vms: Vms) -> VmUsage:
+        if not len(vms):
+            return _NO_VMS
         counted = vms.active | vms.waiting
-        if not len(vms) or not self._follows_cpu:
+        if not self._follows_cpu:
             return steady(vms.vcpus * counted)
         self._align(vms)
-        count, mean, variance, burst, _ = self._table
-        doubt = 1 / (1 + count)
-        usual = mean + doubt * (vms.cpu - mean)
-        spread = (variance + doubt * (0.1 * vms.vcpus) ** 2) * counted
-        means = np.array([(vms.cpu + usual) / 2, usual, np.maximum(burst, usual)]) * counted
-        return VmUsage(means, np.array([spread, spread, spread]), _CHANCES)
+        count, variance, error, covariance, peak, _, _ = self._table[_REST]
+        guesses = np.where(count > 0, self._table[_GUESSES], vms.cpu)
+        guesses[0] = vms.cpu
+        misses = self._table[_MISSES] + _UNPROVEN / _MISS_WINDOW * np.maximum(vms.cpu - guesses, 0) ** 2
+        upcoming = (_weights(misses) * guesses).sum(axis=0)
+        doubt = 2 / (2 + count)
+        ceiling = np.maximum(np.maximum(peak, vms.cpu), doubt * vms.vcpus)
+        # Each VM's share of one deviation of the pool's total. VMs that burst together have large ones.
+        share = np.maximum(covariance, 0) / np.sqrt(max(float(covariance @ counted), 1e-9))
+        means = np.array([upcoming, guesses[-1], np.minimum(upcoming + _BURST * share, ceiling)])
+        variances = np.minimum(np.array([error, variance, error]), (_TO_PEAK * (ceiling - means)) ** 2)
+        variances += (_LEAST_DEVIATION**2 + doubt * _UNKNOWN_DEVIATION**2) * vms.vcpus**2
+        return VmUsage(means * counted, variances * counted, _CHANCES, self._moves)
 
     def dump(self) -> bytes:
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, ids=np.array(self._ids, np.str_), table=self._table.astype(np.float32))
+        ids = np.frombuffer("\0".join(self._ids).encode(), np.uint8)
+        np.savez(buffer, ids=ids, table=self._table.astype(np.float32), moves=self._moves)
         return buffer.getvalue()
 
     def load(self, checkpoint: bytes) -> None:
-        with np.load(io.BytesIO(checkpoint)) as saved:
-            self._ids, self._table = tuple(saved["ids"].tolist()), saved["table"].astype(np.float64)
+        """One that is damaged, or of another layout, is ignored: the statistics are soon learnt again."""
+        with suppress(BadZipFile, EOFError, KeyError, ValueError), np.load(io.BytesIO(checkpoint)) as saved:
+            ids, table = tuple(saved["ids"].tobytes().decode().split("\0")), saved["table"].astype(np.float64)
+            if table.shape == (_ROWS, len(ids)):
+                self._moves, self._ids, self._table = float(saved["moves"]), ids, table
 
     def _align(self, vms: Vms) -> None:
         """Statistics follow a VM's id, whichever row it has."""
@@ -63,3 +109,10 @@ class VmTracker:
             with_blank = np.pad(self._table, ((0, 0), (0, 1)))
             self._table = with_blank.take([known.get(vm_id, -1) for vm_id in vms.ids], axis=1)
         self._ids = vms.ids
+
+
+def _weights(misses: Floats) -> Floats:
+    padded = misses + 1e-6
+    weights: Floats = (padded.min(axis=0) / padded) ** _SHARPNESS
+    weights /= weights.sum(axis=0)
+    return weights

@@ -13,6 +13,7 @@ from powerd.cluster.snapshot import VmState
 from powerd.placement.guest import Guest
 from powerd.placement.prices import UNSERVED, expected_excess
 
+_SWING_STEPS = 288
 _CHANGING = ("destination", "open", "mean", "variance", "free_mib", "free_huge_mib", "shut_off_mib", "population")
 
 
@@ -106,7 +107,7 @@ class Layout:
     @cached_property
     def memory_swing(self) -> float:
         """The deviation of the pool's memory demand of late, as a share of its mean."""
-        recent = self.situation.outlook.demand.recent_mib
+        recent = self.situation.outlook.demand.recent_mib[-_SWING_STEPS:]
         return float(recent.std() / recent.mean()) if recent.any() else 0.0
 
     def _price(self, over: Floats, variance: Floats) -> Floats:

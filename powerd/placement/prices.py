@@ -7,21 +7,31 @@ from powerd.cluster.situation import Situation
 
 # A host's worth of unserved CPU. At this price the top of a 95% band is about the right capacity.
 UNSERVED = 40.0
-# The steps within which a move must pay for itself, and those within which a sleep or a wake must.
-MOVE_HORIZON = 12.0
+# The steps within which a move must pay for itself, and those within which a wake must.
+MOVE_HORIZON = 8.0
 SWITCH_HORIZON = 36.0
 
-LEAST_MOVE_PRICE = 0.6
+_MOVE = 0.6
 # A migration lasts as long as its memory takes to copy. This much doubles the price.
 _MOVE_MIB = 64 * 1024
+# Moves get steeply dearer once there have been more repeated ones than this for each VM. A small pool counts as
+# larger, and the price has a limit, so that a real overload is always relieved.
+_CALM_SHARE = 0.2
+_LEAST_VMS = 100
+_DEAREST = 8.0
 # The wear of a power cycle, in boot times, on top of the power that it draws.
 _WEAR = 3.0
 # Real load has longer tails than a normal law, so it is taken as logistic, with this scale per deviation.
-_TAIL = 0.6
+_TAIL = 0.54
 
 
-def move_price(memory_mib: Floats) -> Floats:
-    return LEAST_MOVE_PRICE * (1 + memory_mib / _MOVE_MIB)
+def least_move_price(situation: Situation) -> float:
+    calm = _CALM_SHARE * max(_LEAST_VMS, np.count_nonzero(situation.snapshot.vms.active))
+    return _MOVE * min(max(1.0, float(situation.outlook.vms.repeated_moves / calm) ** 3), _DEAREST)
+
+
+def move_price(situation: Situation, memory_mib: Floats) -> Floats:
+    return least_move_price(situation) * (1 + memory_mib / _MOVE_MIB)
 
 
 def cycle_price(situation: Situation, host: int) -> float:
@@ -37,5 +47,5 @@ def switch_horizon(situation: Situation, host: int) -> float:
 def expected_excess(over: Floats, variance: Floats) -> Floats:
     """The mean of the positive part of a quantity with mean `over`."""
     scale = _TAIL * np.sqrt(np.abs(variance)) + 1e-9
-    excess: Floats = scale * np.logaddexp(0.0, over / scale)
+    excess: Floats = np.maximum(over, 0.0) + scale * np.log1p(np.exp(np.maximum(np.abs(over) / -scale, -40.0)))
     return excess

@@ -14,7 +14,7 @@ from powerd.placement.guest import Guest
 from powerd.placement.layout import Layout
 
 # Hosts on which the expected shortfall grows by no more than this above the least are left to the scorers.
-_AS_GOOD = 0.002
+_AS_GOOD = 0.0005
 
 
 class WeightedScorer(NamedTuple):

@@ -33,7 +33,7 @@ def exchange(draft: Draft, vm: int, host: int, movable: Mask, urgent: bool, to_b
         return []
     trial.put(guest, host)
     trial.open[host] = True
-    price = prices.move_price(vms.memory_mib[[*displaced, vm]]).sum() / prices.MOVE_HORIZON
+    price = prices.move_price(draft.situation, vms.memory_mib[[*displaced, vm]]).sum() / prices.MOVE_HORIZON
     if (layout.shortfall() - trial.shortfall()).sum() - price <= to_beat:
         return []
     draft.layout = trial
@@ -46,7 +46,7 @@ def _displace(draft: Draft, trial: Layout, rows: Ints, missing_mib: float, crowd
     """Sends elsewhere those of the VMs that free the memory most cheaply. It stops early if they cannot."""
     usage, sizes = draft.situation.outlook.vms, draft.situation.snapshot.vms.memory_mib[rows]
     added = trial.added_shortfall(usage.mean.T[rows], usage.variance.T[rows], np.array([crowded]))[:, 0]
-    burden = prices.move_price(sizes) / prices.MOVE_HORIZON + _CROWDED_SHARE * added
+    burden = prices.move_price(draft.situation, sizes) / prices.MOVE_HORIZON + _CROWDED_SHARE * added
     displaced: list[int] = []
     while missing_mib > 0:
         freed = np.minimum(sizes, missing_mib) * (sizes <= trial.free_mib.max(where=trial.open, initial=0))

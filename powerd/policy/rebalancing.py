@@ -24,7 +24,7 @@ def rebalance(draft: Draft) -> None:
     if not draft.has_vms or not situation.fresh_sample or situation.ledger.moves or not situation.snapshot.measured:
         return
     layout, vms = draft.layout, situation.snapshot.vms
-    counted = layout.open & (layout.total_mib > 0)
+    counted = layout.open & situation.drain_targets & (layout.total_mib > 0)
     hosts = np.flatnonzero(counted & layout.occupied() if draft.need.empty_hosts else counted)
     cpu, cores = layout.cpu()[hosts], situation.snapshot.hosts.cores[hosts]
     mib, total_mib = layout.used_mib()[hosts], layout.total_mib[hosts]
@@ -58,4 +58,6 @@ def _is_harmless(draft: Draft, vm: int, host: int) -> bool:
     trial = layout.fork()
     trial.lift(guest)
     trial.put(guest, host)
-    return bool((trial.shortfall() - layout.shortfall()).sum() * prices.MOVE_HORIZON < prices.LEAST_MOVE_PRICE)
+    return bool(
+        (trial.shortfall() - layout.shortfall()).sum() * prices.MOVE_HORIZON < prices.least_move_price(draft.situation)
+    )

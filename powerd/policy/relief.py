@@ -27,7 +27,7 @@ def relieve(draft: Draft) -> None:
     """Takes the move that gains most, for as long as one pays."""
     situation, layout = draft.situation, draft.layout
     vms = situation.snapshot.vms
-    sources = situation.serving & (layout.shortfall() * prices.MOVE_HORIZON > prices.LEAST_MOVE_PRICE)
+    sources = situation.serving & (layout.shortfall() * prices.MOVE_HORIZON > prices.least_move_price(situation))
     if not sources.any() or not (moves_left := rules.free_slots(situation).migrations):
         return
     short = overloaded_now(layout)
@@ -67,7 +67,10 @@ def _options(layout: Layout, shortfall: Floats, candidates: Mask) -> tuple[_Opti
     situation = layout.situation
     vms, usage = situation.snapshot.vms, situation.outlook.vms
     rows = np.flatnonzero(candidates)
-    limits = gains_by_leaving(layout, shortfall, rows) - prices.move_price(vms.memory_mib[rows]) / prices.MOVE_HORIZON
+    limits = (
+        gains_by_leaving(layout, shortfall, rows)
+        - prices.move_price(situation, vms.memory_mib[rows]) / prices.MOVE_HORIZON
+    )
     paying = np.flatnonzero(limits > 0)
     if not len(paying) or not len(targets := np.flatnonzero(layout.open)):
         return None, None
@@ -93,7 +96,7 @@ def _options(layout: Layout, shortfall: Floats, candidates: Mask) -> tuple[_Opti
         option = _Option(int(rows[row]), int(targets[column]), float(limits[row]), float(net[row, column]))
         return option if possible[row, column] and option.net > least else None
 
-    plain, one_more_move = best(fits, 0.0), prices.LEAST_MOVE_PRICE / prices.MOVE_HORIZON
+    plain, one_more_move = best(fits, 0.0), prices.least_move_price(situation) / prices.MOVE_HORIZON
     return plain, best(~fits & ~vms.huge[rows, None], one_more_move + (plain.net if plain else 0.0))
 
 

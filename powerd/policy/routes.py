@@ -17,10 +17,12 @@ from powerd.placement.layout import Layout
 from powerd.placement.ranking import WeightedScorer, choose
 from powerd.policy.draft import Draft
 
-# A surplus is expected to last this many times as long as it has so far.
-_LASTING = 2.0
-_LEAST = 1.0
+# A sleep is expected to last for this share of the time that the surplus already has, and at least for this share of
+# the time within which a wake must pay. A surplus ends when the other hosts would be this full.
+_LASTING = 0.6
+_SHORTEST = 0.42
 _FULL = 0.85
+_LONGEST_SURPLUS = 2016
 
 
 class Route(NamedTuple):
@@ -39,6 +41,7 @@ def find_route(draft: Draft, host: int) -> Route | Reason:
     if situation.snapshot.occupants[host] != len(rows) or layout.held_mib[host]:
         return Reason("needed", "a VM is leaving it or is about to start on it")
     start = layout.fork()
+    start.open &= situation.drain_targets
     start.open[host] = False
     if not start.open.any():
         return Reason("needed", "no other host can take its VMs")
@@ -58,6 +61,8 @@ def find_route(draft: Draft, host: int) -> Route | Reason:
             Route(dict(zip(rows.tolist(), trial.destination[rows].tolist(), strict=True)), trial),
             start.fork(),
         )
+    route.layout.open = layout.open.copy()
+    route.layout.open[host] = False
     return route
 
 
@@ -138,8 +143,10 @@ def _least_added(layout: Layout, rows: Ints) -> float:
 def _budget(draft: Draft, host: int, rows: Ints) -> float:
     """The most that the other hosts' shortfall may grow for the drain to pay."""
     situation, vms = draft.situation, draft.situation.snapshot.vms
-    once = prices.move_price(vms.memory_mib[rows] * vms.active[rows]).sum() + prices.cycle_price(situation, host)
-    horizon = max(_LEAST * prices.switch_horizon(situation, host), _LASTING * _steps_of_surplus(draft, host))
+    once = prices.move_price(situation, vms.memory_mib[rows] * vms.active[rows]).sum() + prices.cycle_price(
+        situation, host
+    )
+    horizon = max(_SHORTEST * prices.switch_horizon(situation, host), _LASTING * _steps_of_surplus(draft, host))
     return float(_saving(situation, host) + draft.layout.shortfall()[host] - once / horizon)
 
 
@@ -153,5 +160,6 @@ def _steps_of_surplus(draft: Draft, host: int) -> int:
     """For how long the pool could have done without the host."""
     situation, demand = draft.situation, draft.situation.outlook.demand
     cores = draft.cores(draft.serving) - situation.usable_cores[host]
-    busy = np.flatnonzero(demand.recent_cpu > _FULL * cores)
-    return len(demand.recent_cpu) - 1 - int(busy[-1]) if len(busy) else len(demand.recent_cpu)
+    recent = demand.recent_cpu[-_LONGEST_SURPLUS:]
+    busy = np.flatnonzero(recent > _FULL * cores)
+    return len(recent) - 1 - int(busy[-1]) if len(busy) else len(recent)

@@ -8,6 +8,8 @@ from powerd.cluster.columns import Floats, Ints
 from powerd.cluster.situation import Situation
 from powerd.placement.prices import SWITCH_HORIZON, move_price
 
+_LONG_SLEEP_STEPS = 288
+
 
 class Selector(Protocol):
     """Built without arguments, and keeps no state. Both methods return `hosts`, reordered, the first choice first."""
@@ -23,12 +25,16 @@ class Efficiency:
     def to_sleep(self, situation: Situation, hosts: Ints, surplus_cores: float) -> Ints:
         worth = _watts_per_core(situation)[hosts]
         if len(vms := situation.snapshot.vms):
-            draining = situation.snapshot.per_host(move_price(vms.memory_mib * vms.active))
+            draining = situation.snapshot.per_host(move_price(situation, vms.memory_mib * vms.active))
             worth = worth / (1 + draining[hosts] / SWITCH_HORIZON)
-        return _by(hosts, -worth)
+        # Batch schedulers fill their first nodes first, so among equals the last one sleeps.
+        return hosts[np.lexsort((-hosts, -worth))]
 
     def to_wake(self, situation: Situation, hosts: Ints, missing_cores: float) -> Ints:
-        return hosts[np.lexsort((situation.boot_seconds[hosts], _watts_per_core(situation)[hosts]))]
+        # Among equals, one that would later be woken just to check that it still wakes saves that boot.
+        slept = situation.now - situation.ledger.column("since")[hosts]
+        due = slept * (slept > _LONG_SLEEP_STEPS * situation.settings.forecast.step)
+        return hosts[np.lexsort((situation.boot_seconds[hosts], -due, _watts_per_core(situation)[hosts]))]
 
 
 class BestFit:
@@ -65,10 +71,6 @@ class Random:
         return _shuffled(situation, hosts)
 
 
-def _by(hosts: Ints, keys: Floats) -> Ints:
-    return hosts[np.argsort(keys, kind="stable")]
-
-
 def _watts_per_core(situation: Situation) -> Floats:
     """What it costs to have the host on and filled, rather than off."""
     fleet = situation.fleet
@@ -78,4 +80,4 @@ def _watts_per_core(situation: Situation) -> Floats:
 
 def _shuffled(situation: Situation, hosts: Ints) -> Ints:
     seed = [situation.settings.policy.seed % 2**64, int(situation.now) % 2**64]
-    return _by(hosts, np.random.default_rng(seed).random(len(situation.fleet.names))[hosts])
+    return hosts[np.random.default_rng(seed).random(len(situation.fleet.names))[hosts].argsort()]

@@ -18,8 +18,8 @@ from powerd.policy.routes import assign, cannot_leave, find_route
 _FAILED_ROUTES = 2
 _MOST_VMS = 100
 _MOST_FLOOR_CHECKS = 32
+# What a likely second move costs, per step.
 _SECOND_MOVE = 0.01
-_SP = 1
 
 
 def follow_drains(draft: Draft) -> None:
@@ -40,22 +40,26 @@ def sleep_surplus(draft: Draft) -> None:
     if draft.has_vms:
         occupied |= draft.layout.occupied()
     shutdowns = slots.shutdowns - sum(isinstance(action, Sleep) for action in draft.actions)
-    _sleep_empty(draft, allowed & ~occupied, shutdowns)
-    if draft.has_vms and draft.need.consolidate and situation.fresh_sample and situation.migrates:
-        _drain(draft, allowed & occupied, slots.drains)
+    finished = _sleep_empty(draft, allowed & ~occupied, shutdowns)
+    if finished and draft.has_vms and draft.need.consolidate and situation.fresh_sample and situation.migrates:
+        # An empty host that may sleep in a moment does so for no moves at all.
+        just_up = situation.ledger.column("switched_at") > situation.now - situation.settings.min_on
+        if not (serving & ~occupied & just_up).any():
+            _drain(draft, allowed & occupied, slots.drains)
 
 
-def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> None:
+def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> bool:
+    """Says whether it put to sleep all that can be done without."""
     checks = _MOST_FLOOR_CHECKS if draft.has_vms else len(candidates)
-    while slots > 0:
+    while True:
         for host in _dispensable(draft, _in_order(draft, candidates).tolist()):
-            if (checks := checks - 1) < 0:
-                return
+            if slots <= 0 or (checks := checks - 1) < 0:
+                return False
             candidates[host] = False
             if not draft.lack(draft.without(host), keep=True):
                 break
         else:
-            return
+            return True
         draft.staying[host] = False
         if draft.has_vms:
             draft.layout.open[host] = False
@@ -99,13 +103,13 @@ def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
 def _surcharges(draft: Draft, queue: list[int]) -> Floats:
     """The earlier a host is in line to be emptied, the likelier that a VM sent there would have to move again."""
     surcharges = np.zeros(len(draft.staying))
-    surcharges[queue] = np.linspace(1, 0, len(queue), endpoint=False) ** _SP * _SECOND_MOVE
+    surcharges[queue] = np.linspace(1, 0, len(queue), endpoint=False) * _SECOND_MOVE
     return surcharges
 
 
 def _in_order(draft: Draft, candidates: Mask) -> Ints:
     surplus = draft.spare_cores(draft.serving, keep=True)
-    hosts = np.flatnonzero(candidates & (draft.situation.usable_cores <= surplus + 1e-6))
+    hosts = np.flatnonzero(candidates)
     return np.asarray(draft.plugins.selector.to_sleep(draft.situation, hosts, surplus)) if len(hosts) else hosts
 
 
@@ -129,6 +133,7 @@ def _carry_on(draft: Draft, host: int) -> Reason | None:
         if not draft.movable[vm]:
             return cannot_leave(vms, vm)
     layout = draft.layout.fork()
+    layout.open &= situation.drain_targets
     for guest in bundles(situation, queued):
         target = int(layout.destination[guest.rows[0]])
         layout.lift(guest)
@@ -136,7 +141,7 @@ def _carry_on(draft: Draft, host: int) -> Reason | None:
             layout.put(guest, target)
         elif homeless := assign(layout, [guest], draft.plugins.scorers):
             return homeless
-    draft.layout = layout
+    layout.open, draft.layout = draft.layout.open, layout
     why = Reason("drain", "to empty {host}", host=situation.fleet.names[host])
     draft.actions.extend(Move(vm, int(layout.destination[vm]), why) for vm in queued)
     return None

@@ -39,7 +39,7 @@ def unload_onto(layout: Layout, host: int, movable: Mask, cost: float) -> Relief
             trial.put(guest, host)
             moved.append(vm)
     gain = float((shortfall - trial.shortfall()).sum())
-    if gain - prices.move_price(vms.memory_mib[moved]).sum() / prices.SWITCH_HORIZON <= cost:
+    if gain - prices.move_price(situation, vms.memory_mib[moved]).sum() / prices.SWITCH_HORIZON <= cost:
         return None
     movable[moved] = False
     return Relief(trial, list(dict.fromkeys(vms.host[moved].tolist())), gain / layout.core_price)
@@ -49,7 +49,7 @@ def _worth_unloading(layout: Layout, shortfall: Floats, rows: Ints, host: int, c
     """Those of the VMs that gain most for the room they take, for as long as the empty host has room."""
     situation = layout.situation
     vms, usage = situation.snapshot.vms, situation.outlook.vms
-    gains, price = gains_by_leaving(layout, shortfall, rows), prices.move_price(vms.memory_mib[rows])
+    gains, price = gains_by_leaving(layout, shortfall, rows), prices.move_price(situation, vms.memory_mib[rows])
     paying = gains * prices.MOVE_HORIZON > price
     rows, gains, price = rows[paying], gains[paying], price[paying]
     if gains.sum() <= cost:

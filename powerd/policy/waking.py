@@ -25,7 +25,8 @@ _LAST_HOSTS = 16
 def wake_for_need(draft: Draft) -> None:
     """For the strategy's need, the floor and the memory headroom. A failed wake leaves a lack, so another follows."""
     while lack := draft.lack(draft.staying, keep=False):
-        urgent = draft.is_short_now()
+        short = draft.is_short_now()
+        urgent = short or draft.need.reason.code == "booking-opens"
         if not len(hosts := _in_order(draft, _asleep(draft, urgent))):
             return
         if lack.code in _ABOUT_ONE_VM:
@@ -33,7 +34,7 @@ def wake_for_need(draft: Draft) -> None:
                 return
             mending = (host for host in _one_of_each_kind(draft, hosts) if not _still_lacks(draft, [host], lack))
             hosts = np.array([next(mending, hosts[0])])
-        missing = draft.situation.load - draft.cores(draft.staying) if urgent else _missing_cores(draft)
+        missing = draft.situation.load - draft.cores(draft.staying) if short else _missing_cores(draft)
         covering = int(draft.situation.usable_cores[hosts].cumsum().searchsorted(missing))
         for host in hosts[: max(1, covering - _LAST_HOSTS)].tolist():
             _wake(draft, host, lack, urgent)

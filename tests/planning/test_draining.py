@@ -165,3 +165,12 @@ def test_a_verdicts_code_does_not_change_with_what_happens_to_bind():
         return planned(pool(on(3), [Vm(f"vm{n}", n, cpu=cpu) for n in range(3)], **facts)).verdicts()[0].code
 
     assert code(9) == code(12) == code(1, need=40)
+
+
+def test_no_vm_is_moved_while_an_empty_host_only_waits_out_its_minimum_time():
+    assert planned(pool([Host(), Host(record={"switched_at": NOW - 1})], [Vm("a", 0)])).actions == ()
+
+
+def test_a_host_that_an_operator_holds_on_is_not_filled_to_save_power():
+    hosts = [Host(record={"held_until": NOW + 60}), Host(), Host()]
+    assert routes(pool(hosts, [anchor(0), anchor(1, cpu=8), Vm("a", 2)])) == {2: {2: 1}}

@@ -134,3 +134,8 @@ def test_random_repeats_for_a_seed_and_differs_between_seeds():
 def test_nothing_sleeps_or_moves_while_cpu_is_unmeasured():
     situation = pool(on(3), [Vm("a", 0), Vm("b", 1)])
     assert planned(replace(situation, snapshot=replace(situation.snapshot, measured=False))).actions == ()
+
+
+def test_the_largest_host_can_sleep_if_the_others_hold_a_spare():
+    hosts = [Host(cores=8), Host(cores=32, watts=(900, 2000)), Host(cores=8)]
+    assert hosts_of(pool(hosts, load=2, policy={"spare_hosts": 1}), Sleep) == [1]

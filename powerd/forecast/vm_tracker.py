@@ -113,6 +113,6 @@ class VmTracker:
 
 def _weights(misses: Floats) -> Floats:
     padded = misses + 1e-6
-    weights: Floats = (padded.min(axis=0) / padded) ** _SHARPNESS
+    weights: Floats = np.exp(-_SHARPNESS * np.log(padded))
     weights /= weights.sum(axis=0)
     return weights

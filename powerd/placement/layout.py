@@ -30,8 +30,8 @@ class Layout:
         self.destination = situation.destination.copy()
         self.open = situation.receiving & (hosts.cores > 0)
         """The hosts that may be given a VM."""
-        self.held_cores, self.held_mib = _held_room(situation)
-        self.mean = self._by_host(usage.mean) + (hosts.fixed_cpu + self.held_cores)
+        held_cores, self.held_mib = _held_room(situation)
+        self.mean = self._by_host(usage.mean) + (hosts.fixed_cpu + held_cores)
         """A row for each future, and a column for each host."""
         self.variance = self._by_host(usage.variance)
         self.free_mib = situation.usable_mib - hosts.fixed_mib - self.held_mib
@@ -45,6 +45,7 @@ class Layout:
         self.core_price = UNSERVED / situation.settings.policy.risk / float(typical_cores)
         self.surcharge = np.zeros(len(hosts))
         """What it costs, per step, to send a VM to each host only to move it on when that one is emptied too."""
+        self._shortfall: Floats | None = None
         self._weights = usage.chance * self.core_price
 
     def fork(self) -> Self:
@@ -92,7 +93,9 @@ class Layout:
 
     def shortfall(self) -> Floats:
         """The price, per step, of the CPU that each host is expected to leave unserved."""
-        return self._price(self.mean - self.situation.usable_cores, self.variance)
+        if self._shortfall is None:
+            self._shortfall = self._price(self.mean - self.situation.usable_cores, self.variance)
+        return self._shortfall
 
     def shortfall_with(self, mean: Floats, variance: Floats, hosts: Ints) -> Floats:
         """The same for some hosts, with further load: arrays whose last two axes are futures and those hosts."""
@@ -101,8 +104,7 @@ class Layout:
 
     def added_shortfall(self, mean: Floats, variance: Floats, hosts: Ints) -> Floats:
         """By how much a load, or each of a row of loads, would raise it on each of these hosts."""
-        over, spread = (self.mean - self.situation.usable_cores).take(hosts, axis=1), self.variance.take(hosts, axis=1)
-        return self._price(over + mean[..., None], spread + variance[..., None]) - self._price(over, spread)
+        return self.shortfall_with(mean[..., None], variance[..., None], hosts) - self.shortfall()[hosts]
 
     @cached_property
     def memory_swing(self) -> float:
@@ -114,6 +116,7 @@ class Layout:
         return self._weights @ expected_excess(over, variance)
 
     def _shift(self, guest: Guest, host: int, sign: int) -> None:
+        self._shortfall = None
         self.mean[:, host] += sign * guest.mean
         self.variance[:, host] += sign * guest.variance
         self.population[host] += sign * max(1, len(guest.rows))
@@ -131,10 +134,9 @@ class Layout:
     def _take_memory(self) -> None:
         snapshot = self.situation.snapshot
         vms = snapshot.vms
-        taken = vms.memory_mib * vms.active
-        huge = taken * vms.huge
-        for free, sizes in ((self.free_mib, taken - huge), (self.free_huge_mib, huge)):
-            if sizes.any():
+        for free, kind in ((self.free_mib, vms.active & ~vms.huge), (self.free_huge_mib, vms.active & vms.huge)):
+            if np.count_nonzero(kind):
+                sizes = vms.memory_mib * kind
                 free -= snapshot.per_host(sizes)
                 if self.situation.destination is not vms.host:
                     free -= self._by_host((sizes * (self.destination != vms.host))[None])[0]
@@ -159,8 +161,8 @@ def open_holds(situation: Situation) -> list[Booking]:
 
 
 def _held_room(situation: Situation) -> tuple[Floats, Floats]:
-    cores, mib = np.zeros((2, len(situation.snapshot.hosts)))
-    for hold in open_holds(situation):
+    cores, mib = np.zeros(len(situation.fleet.names)), np.zeros(len(situation.fleet.names))
+    for hold in open_holds(situation) if situation.ledger.holds or situation.outlook.bookings else ():
         row = situation.fleet.row_of[hold.named_hosts[0]]
         cores[row] += hold.cores
         mib[row] += hold.memory_mib

@@ -68,6 +68,16 @@ def choose(layout: Layout, guest: Guest, scorers: Sequence[WeightedScorer], host
     return None if safe else cheapest
 
 
+def least_short(layout: Layout, guest: Guest, hosts: Ints, preferred: int | None = None) -> int | None:
+    """A quick choice without the scorers: where the guest adds least shortfall, or `preferred` if that is as good."""
+    if not len(hosts):
+        return None
+    added = layout.added_shortfall(guest.mean, guest.variance, hosts) + layout.surcharge[hosts]
+    if preferred is not None:
+        added -= _AS_GOOD * (hosts == preferred)
+    return int(hosts[added.argmin()])
+
+
 def rank(layout: Layout, guest: Guest, scorers: Sequence[WeightedScorer]) -> Ranking:
     """Every host of the pool, ranked or rejected."""
     possible: Mask = layout.open & fitting(layout, guest)

@@ -7,9 +7,13 @@ from powerd.cluster.states import HostState
 from powerd.placement.filters import fitting
 from powerd.placement.guest import existing_guest
 from powerd.placement.layout import Layout
-from powerd.placement.ranking import choose
+from powerd.placement.ranking import choose, least_short
 from powerd.policy.plugins import Plugins
 from powerd.policy.routes import hardest_first
+
+# When more than a few VMs start at once, the scorers are asked once for a batch, which follows its first while it can.
+_FEW = 50
+_LARGEST_BATCH = 16
 
 
 def admit(situation: Situation, plugins: Plugins) -> list[tuple[int, int]]:
@@ -20,9 +24,14 @@ def admit(situation: Situation, plugins: Plugins) -> list[tuple[int, int]]:
     layout = Layout(situation)
     running = snapshot.hosts.readable & (ledger.hosts_in(HostState.ON) | ledger.hosts_in(HostState.DRAINING))
     placed, homeless = [], []
-    for guest in hardest_first(layout, [existing_guest(situation, vm) for vm in waiting.tolist()]):
+    host, batch = None, min(_LARGEST_BATCH, 1 + len(waiting) // _FEW)
+    for number, guest in enumerate(hardest_first(layout, [existing_guest(situation, vm) for vm in waiting.tolist()])):
         hosts = (layout.open & fitting(layout, guest)).nonzero()[0]
-        if (host := choose(layout, guest, plugins.scorers, hosts, safe=False)) is None:
+        if number % batch:
+            host = least_short(layout, guest, hosts, host)
+        else:
+            host = choose(layout, guest, plugins.scorers, hosts, safe=False)
+        if host is None:
             homeless.append(guest)
         else:
             layout.put(guest, host)

@@ -16,6 +16,7 @@ from powerd.policy.need import Need
 from powerd.policy.plugins import Plugins
 
 _ROUNDING = 1e-6
+_THOROUGH_STEPS = 3
 # A host sleeps only if this many times the memory headroom stays free, or the next small VM would wake it.
 _HEADROOM_TO_SLEEP = 1.5
 
@@ -50,6 +51,15 @@ class Draft:
     @property
     def serving(self) -> Mask:
         return self.staying & self.situation.serving
+
+    @property
+    def thorough(self) -> bool:
+        """Whether it is the turn of the searches that seldom find anything."""
+        return self.situation.fresh_sample and self.situation.outlook.demand.samples % _THOROUGH_STEPS == 0
+
+    def in_turn(self, count: int) -> int:
+        """Which of so many alternatives a thorough search looks at this time."""
+        return self.situation.outlook.demand.samples // _THOROUGH_STEPS % count
 
     def without(self, host: int) -> Mask:
         """The hosts that would serve if this one slept."""

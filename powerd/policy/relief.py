@@ -28,9 +28,11 @@ def relieve(draft: Draft) -> None:
     situation, layout = draft.situation, draft.layout
     vms = situation.snapshot.vms
     sources = situation.serving & (layout.shortfall() * prices.MOVE_HORIZON > prices.least_move_price(situation))
+    short = overloaded_now(layout)
+    if not situation.fresh_sample:
+        sources &= short
     if not sources.any() or not (moves_left := rules.free_slots(situation).migrations):
         return
-    short = overloaded_now(layout)
     movable = (draft.movable_in_shortage & short[vms.host]) | draft.movable if short.any() else draft.movable
     movable = movable & (layout.destination == vms.host)
     for _ in range(_MOST_SEARCHES):

@@ -14,7 +14,7 @@ from powerd.placement.affinity import bundles
 from powerd.placement.filters import fitting, rejection
 from powerd.placement.guest import Guest
 from powerd.placement.layout import Layout
-from powerd.placement.ranking import WeightedScorer, choose
+from powerd.placement.ranking import WeightedScorer, choose, least_short
 from powerd.policy.draft import Draft
 
 # A sleep is expected to last for this share of the time that the surplus already has, and at least for this share of
@@ -109,8 +109,7 @@ def assign(layout: Layout, guests: list[Guest], scorers: Sequence[WeightedScorer
         if not len(hosts):
             return _homeless(layout, guest)
         if scorers is None:
-            added = layout.added_shortfall(guest.mean, guest.variance, hosts) + layout.surcharge[hosts]
-            target: int | None = int(hosts[added.argmin()])
+            target = least_short(layout, guest, hosts)
         else:
             target = choose(layout, guest, scorers, hosts, safe=not guest.shut_off)
         if target is None:

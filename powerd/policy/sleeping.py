@@ -15,7 +15,6 @@ from powerd.policy.draft import Draft
 from powerd.policy.routes import assign, cannot_leave, find_route
 
 # These bound the search. The hosts that are passed over take turns, so none waits for ever.
-_FAILED_ROUTES = 2
 _MOST_VMS = 100
 _MOST_FLOOR_CHECKS = 32
 # What a likely second move costs, per step.
@@ -85,8 +84,8 @@ def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
     queue = [host for host in queue if not unsettled[host]]
     draft.layout.surcharge = _surcharges(draft, queue)
     failures, moves = 0, 0
-    while queue and slots and failures < _FAILED_ROUTES and moves < _MOST_VMS:
-        host = queue.pop(situation.outlook.demand.samples % len(queue) if failures else 0)
+    while queue and slots and failures <= draft.thorough and moves < _MOST_VMS:
+        host = queue.pop(draft.in_turn(len(queue)) if failures else 0)
         remaining = draft.without(host)
         rows = draft.layout.residents(host)
         if draft.lack_of_capacity(remaining, keep=True) or (vms.host[rows] != host).any():

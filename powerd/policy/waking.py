@@ -60,7 +60,7 @@ def wake_for_relief(draft: Draft) -> None:
     if draft.layout.shortfall().dot(situation.serving) <= 1:
         return
     urgent = bool(overloaded_now(draft.layout).any())
-    if not urgent and not (situation.fresh_sample and draft.need.weigh_moves):
+    if not urgent and not (draft.thorough and draft.need.weigh_moves):
         return
     awaited = np.flatnonzero(draft.staying & ~situation.serving).tolist()
     if len(awaited) >= _MOST_AWAITED or not _asleep(draft, urgent).any():

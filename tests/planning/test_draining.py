@@ -118,7 +118,7 @@ def test_a_costly_drain_waits_until_the_surplus_has_lasted():
 def test_a_host_that_cannot_be_emptied_does_not_hide_one_that_can():
     stuck = [Vm(f"stuck{n}", n, barred=dict.fromkeys(range(8), NO_NETWORK)) for n in range(7)]
     vms = [*stuck, Vm("a", 7), Vm("b", 7)]
-    assert any(list(routes(pool(on(8), vms, samples=samples))) == [7] for samples in range(288, 296))
+    assert any(list(routes(pool(on(8), vms, samples=samples))) == [7] for samples in range(288, 312))
 
 
 def test_drains_are_sought_only_when_a_step_has_ended():

@@ -17,6 +17,10 @@ class PlatformError(PowerdError):
     """A host or scheduler did not answer, or refused."""
 
 
+class UnsettledMoveError(PlatformError):
+    """A move failed, and where the VM is cannot be told yet. The platform's `recover` has to be called until it can."""
+
+
 class PowerError(PowerdError):
     """A power driver did not answer, or refused."""
 

@@ -18,6 +18,8 @@ class Ledger:
     """In the order of the snapshot's hosts."""
     moves: Mapping[str, MoveRecord] = field(default_factory=dict)
     """By VM id."""
+    unsettled: Mapping[str, MoveRecord] = field(default_factory=dict)
+    """Failed moves that could not be tidied up yet, by VM id. Their hosts stay on, and their VMs stay put."""
     cooldowns: Mapping[str, Cooldown] = field(default_factory=dict)
     """By VM id."""
     paused_until: float = 0.0

@@ -37,9 +37,11 @@ class HostRecord:
     since: float = 0.0
     """When it entered this state."""
     switched_at: float = 0.0
-    """When it last came up or began to shut down. Minimum on and off times count from here."""
+    """When it was last powered on, came up or began to shut down. Minimum on and off times count from here."""
     asked: bool = False
     """While it is STOPPING, STUCK or BOOTING: the command is known to have been sent."""
+    fell_silent: bool = False
+    """While it is STOPPING or STUCK: it has stopped answering since, so an answer means that it came back."""
     self_started: bool = False
     """While it is BOOTING: someone else powered it on, so its boot was not timed."""
     handed: bool = False

@@ -38,6 +38,8 @@ def _with_stored_load(snapshot: Snapshot, unseen: Loads) -> Snapshot:
         return snapshot
     hosts = snapshot.hosts
     cpu, mib = np.array([unseen.get(name, (0.0, 0.0)) for name in hosts.names]).T
+    # The platform may remember some of it by itself.
+    cpu, mib = np.maximum(cpu - snapshot.host_cpu, 0), np.maximum(mib - snapshot.host_mib, 0)
     return replace(snapshot, hosts=replace(hosts, fixed_cpu=hosts.fixed_cpu + cpu, fixed_mib=hosts.fixed_mib + mib))
 
 

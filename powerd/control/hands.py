@@ -1,14 +1,16 @@
 """The steps of each change to a host or VM. They run in workers, and touch none of the controller's state."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import count
 
 from powerd.cluster.ports import Platform, PowerDriver
 from powerd.cluster.reasons import some_names
 from powerd.cluster.states import MoveRecord, Power
 from powerd.control.bmc_identity import bmc_uuids, host_uuids, ownership
 from powerd.errors import PlatformError, PowerdError
+from powerd.power.gateway import Gateway
 
 RunHooks = Callable[[str, Mapping[str, str]], None]
 
@@ -41,6 +43,8 @@ class Hands:
         return power, None
 
     def wake(self, host: str) -> None:
+        if host not in self.drivers:
+            raise PowerdError("it has no `power` section any more")
         with suppress(PlatformError):
             self.platform.before_wake(host)
         self.drivers[host].power_on()
@@ -56,12 +60,18 @@ class Hands:
             self.run_hooks("before_sleep", {"host": host})
             self._require_wakeable(driver, proved)
             self._require_own_bmc(host)
-            self._require_in_charge()
-            self._require_empty(host)
-        if cut:
-            driver.cut_power()
+        attempts = count()
+
+        def last_check() -> None:
+            with nullcontext() if next(attempts) else _last_checks():  # an earlier attempt may have arrived
+                self._require_in_charge()
+                self._require_empty(host)
+
+        if isinstance(driver, Gateway):
+            driver.switch_off(cut, last_check)
         else:
-            driver.shut_down()
+            last_check()
+            (driver.cut_power if cut else driver.shut_down)()
         with suppress(PlatformError):  # repeated once the host is off
             self.platform.after_shutdown(host)
 

@@ -31,11 +31,19 @@ class HostWatch:
         self._next_poll = -np.inf
         self._unopened: set[int] = set()
         self._quiet: tuple[Hosts, Ledger] | None = None
+        for row, name in enumerate(self._names):
+            if name not in hands.drivers and books.host(row).wakeable:
+                books.edit(row, wakeable=False)
+        self.restart_clock(now)
 
     def restart_clock(self, now: float) -> None:
         self.watching_since, self._next_poll = now, -np.inf
         self._polled_at[np.isfinite(self._polled_at)] = -np.inf
         self._answers.clear()
+        for row in range(len(self._names)):
+            record = self._books.host(row)
+            if max(record.since, record.switched_at) > now:  # stored by a clock that was ahead of this one
+                self._books.edit(row, since=min(record.since, now), switched_at=min(record.switched_at, now))
 
     def look(self, hosts: Hosts, now: float) -> None:
         """Moves each host on by what the snapshot and the BMCs say, and starts the checks that are due."""
@@ -146,6 +154,11 @@ class HostWatch:
         row, record = sight.row, self._books.host(sight.row)
         answer, watts = (outcome.result, None) if isinstance(outcome.result, Exception) else outcome.result
         self.watts[row] = np.nan if watts is None else watts
+        asked_at, before = self._answers.get(row, (-np.inf, None))
+        went_off = (before, answer) == (Power.ON, Power.OFF) and asked_at >= record.since
+        if went_off and record.state is HostState.QUARANTINED:
+            self._books.write(row, *lifecycle.switched_off_in_quarantine(record, sight))
+            record = self._books.host(row)
         if isinstance(answer, Power):
             self._answers[row] = outcome.started, answer
         else:

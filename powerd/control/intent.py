@@ -29,7 +29,7 @@ def write_intent(situation: Situation, actions: Iterable[Action], books: Books, 
     for action in actions:
         match action:
             case Wake(host, reason):
-                booting = enter(books.host(host), HostState.BOOTING, now)
+                booting = enter(books.host(host), HostState.BOOTING, now, switched_at=now)
                 books.write(host, booting, Note("power_on", reason, names[host]))
                 orders.append(Order(Errand.WAKE, host, partial(hands.wake, names[host])))
             case Sleep(host, reason) | CutPower(host, reason):

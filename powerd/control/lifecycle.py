@@ -5,6 +5,7 @@ ON -> DRAINING -> STOPPING -> ASLEEP -> BOOTING -> ON
 ON -> UNKNOWN -> OFF                                                 when it was not powerd
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,7 +47,9 @@ class Sight(NamedTuple):
 
 
 def enter(record: HostRecord, state: HostState, now: float, **changes: Any) -> HostRecord:
-    return replace(record, state=state, since=now, **({"asked": False, "self_started": False} | changes))
+    return replace(
+        record, state=state, since=now, **({"asked": False, "fell_silent": False, "self_started": False} | changes)
+    )
 
 
 def advance(record: HostRecord, sight: Sight) -> Step:
@@ -111,15 +114,19 @@ def _stopping(record: HostRecord, sight: Sight) -> Step:
     if not sight.readable and (sight.power is Power.OFF or presumed):
         note = sight.note("asleep", "asleep", "it was off within {took:span}", took=sight.now - record.switched_at)
         return enter(record, HostState.ASLEEP, sight.now, setbacks=0, retry_at=0.0, problem=""), note
+    if not sight.readable and not record.fell_silent:
+        record = replace(record, fell_silent=True)
+    shutdown_over = sight.now - record.switched_at > settings.hosts[sight.row].shutdown_seconds
+    if sight.readable and record.fell_silent and shutdown_over:
+        return _asleep(record, sight)
     timeout = waits.shutdown_timeout(settings, sight.row)
     if record.state is HostState.STOPPING and elapsed > timeout:
         problem = "it ignored a shutdown" if sight.readable else "it no longer answers, but is not known to be off"
-        setbacks = record.setbacks + 1
-        retry_at = sight.now + max(timeout, waits.back_off(settings, setbacks))
+        setbacks, retry_at = record.setbacks + 1, sight.now + timeout
         stuck = enter(record, HostState.STUCK, sight.now, setbacks=setbacks, retry_at=retry_at, problem=problem)
         template = "{host} did not power off in {timeout:span}: {problem}"
         note = sight.note("failure", "shutdown-failed", template, timeout=timeout, problem=problem)
-        return replace(stuck, asked=record.asked), note
+        return replace(stuck, asked=record.asked, fell_silent=record.fell_silent), note
     return record, None
 
 
@@ -159,9 +166,11 @@ def passed_check(record: HostRecord, sight: Sight, answered_at: float) -> Step:
         retry_at = sight.now + waits.back_off(sight.settings, record.setbacks)
         note = sight.note("noticed", "back-in-service", "{host} never shut down, and is back in service")
         return enter(record, HostState.ON, sight.now, switched_at=sight.now, retry_at=retry_at), note
-    took, boots = answered_at - record.since, record.boot_seconds
-    watched = record.since >= sight.watching_since and not record.self_started and not record.failures
-    if record.state is HostState.BOOTING and watched:
+    took, boots = answered_at - record.switched_at, record.boot_seconds
+    # A boot that outlasted its first time-out is learnt too, or it would time out every time.
+    first_try = record.failures == (record.state is HostState.QUARANTINED)
+    watched = first_try and record.switched_at >= sight.watching_since and not record.self_started
+    if watched:
         boots = (*boots, took)[-_BOOTS_REMEMBERED:]
     ready = enter(record, HostState.ON, sight.now, switched_at=sight.now, boots=record.boots + 1, boot_seconds=boots)
     note = sight.note("ready", "ready", "it took {took:span}" if watched else "it answers", took=took)
@@ -173,7 +182,14 @@ def wake_failed(record: HostRecord, sight: Sight, problem: str) -> Step:
     retry_at = sight.now + waits.back_off(sight.settings, failures)
     template = "{host} failed to wake, and is in quarantine until {until:clock}: {problem}"
     note = sight.note("failure", "wake-failed", template, until=retry_at, problem=problem)
-    return enter(record, HostState.QUARANTINED, sight.now, failures=failures, retry_at=retry_at, problem=problem), note
+    failed = enter(record, HostState.QUARANTINED, sight.now, failures=failures, retry_at=retry_at, problem=problem)
+    return replace(failed, self_started=record.self_started), note
+
+
+def switched_off_in_quarantine(record: HostRecord, sight: Sight) -> Step:
+    """Someone may be repairing it."""
+    template = "someone else switched {host} off, so it is not tried again until `powerd resume {host}`"
+    return replace(record, retry_at=math.inf), sight.note("noticed", "switched-off", template)
 
 
 def set_back(record: HostRecord, sight: Sight, problem: str) -> Step:
@@ -196,7 +212,9 @@ def polled(record: HostRecord, sight: Sight, answer: Power | Exception) -> Step:
         return record, None
     else:
         kept = record.problem if record.failures or record.setbacks else ""
-        return replace(record, wakeable=True, problem=kept), None
+        # The BMC's outage may be all that was wrong with a host in quarantine.
+        retry_now = record.state is HostState.QUARANTINED and answer is Power.OFF and math.isfinite(record.retry_at)
+        return replace(record, wakeable=True, problem=kept, retry_at=sight.now if retry_now else record.retry_at), None
     if not record.wakeable and record.problem:
         return record, None
     kind: EventKind = "failure" if isinstance(answer, Exception) else "noticed"

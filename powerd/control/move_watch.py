@@ -13,6 +13,7 @@ from powerd.control.books import Books
 from powerd.control.errands import Errand, Errands, Outcome
 from powerd.control.hands import Hands, NotAttemptedError
 from powerd.control.notes import Note
+from powerd.errors import UnsettledMoveError
 from powerd.settings.root import Settings
 
 _BUSY_WORKER_CORES = 0.1
@@ -22,8 +23,9 @@ class MoveWatch:
     def __init__(self, settings: Settings, fleet: Fleet, books: Books, errands: Errands, hands: Hands) -> None:
         self._settings, self._fleet, self._books, self._errands, self._hands = settings, fleet, books, errands, hands
         # Hosts may have left the pool since the moves were stored.
-        stored = books.ledger.moves.items()
-        books.amend(moves={key: move for key, move in stored if {move.source, move.target} <= fleet.row_of.keys()})
+        for name in ("moves", "unsettled"):
+            stored = getattr(books.ledger, name).items()
+            books.amend(**{name: {key: m for key, m in stored if {m.source, m.target} <= fleet.row_of.keys()}})
         self._previous: Vms | None = None
         self._expected: dict[str, int] = {}
         """Where powerd itself last sent a VM, until the VM is seen there."""
@@ -34,9 +36,9 @@ class MoveWatch:
             self._use_up_holds(self._previous, vms, now)
         self._previous = vms
         ledger = self._books.ledger
-        if not ledger.moves:
+        if not ledger.moves and not ledger.unsettled:
             return
-        for move in ledger.moves.values():
+        for move in (*ledger.moves.values(), *ledger.unsettled.values()):
             if move.started is not None and not self._errands.is_out(Errand.MOVE, move.vm_id):
                 self._errands.start(Errand.RECOVER, move.vm_id, now, partial(self._hands.platform.recover, move))
         kept = {vm_id: move for vm_id, move in ledger.moves.items() if self._still_stands(move, vms)}
@@ -71,7 +73,16 @@ class MoveWatch:
             ours = self._expected.pop(vm_id, None) == target
             if (move := self._books.ledger.moves.get(vm_id)) and move.started is not None:
                 ours = True
-            if ours or before.ids[row] != vm_id or row in before.copies or row in vms.copies:
+            # In dry-run a VM also returns to its real host when its shadow's host is really switched off.
+            if vms.real_host is not None and before.real_host is not None:
+                ours = ours or vms.real_host[row] == before.real_host[row]
+            if (
+                ours
+                or vm_id in self._books.ledger.unsettled
+                or before.ids[row] != vm_id
+                or row in before.copies
+                or row in vms.copies
+            ):
                 continue
             until = now + waits.MOVED_BY_HAND_STEPS * step
             self._cool(vm_id, Cooldown(until, firm=True), now)
@@ -85,7 +96,12 @@ class MoveWatch:
         self._books.amend(cooldowns=running | {vm_id: cooldown})
 
     def book(self, outcome: Outcome, now: float, watching_since: float) -> None:
-        move, result = self._books.ledger.moves[outcome.subject], outcome.result
+        ledger, result = self._books.ledger, outcome.result
+        if outcome.subject not in ledger.moves:
+            if not isinstance(result, Exception) and (settled := ledger.unsettled.get(outcome.subject)):
+                self._book_settled(settled, arrived=result)
+            return
+        move = ledger.moves[outcome.subject]
         unsure = outcome.errand is Errand.RECOVER and isinstance(result, Exception)
         if unsure and now - watching_since < waits.migration_timeout(self._settings, move.memory_mib):
             return
@@ -103,6 +119,8 @@ class MoveWatch:
             if draining:
                 self._books.edit(source, since=now)
             return
+        if unsure or isinstance(result, UnsettledMoveError):
+            self._books.amend(unsettled={**ledger.unsettled, move.vm_id: move})
         if isinstance(result, NotAttemptedError):
             self._expected.pop(move.vm_id, None)
         problem = "a restart interrupted it" if result is False else str(result)
@@ -117,6 +135,14 @@ class MoveWatch:
             self._books.write(
                 source, *lifecycle.set_back(self._books.host(source), sight, f"{move.vm_name} did not move")
             )
+
+    def _book_settled(self, move: MoveRecord, arrived: bool) -> None:
+        self._books.amend(
+            unsettled={key: other for key, other in self._books.ledger.unsettled.items() if other != move}
+        )
+        template = "the failed move of {vm} is tidied up, and it is on {host}"
+        why = Reason("settled", template, vm=move.vm_name, host=move.target if arrived else move.source)
+        self._books.notes.append(Note("noticed", why, move.source, move.vm_name, move.target))
 
     def _seen_on(self, vm_id: str, host: int) -> bool:
         vms = self._previous

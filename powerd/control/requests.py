@@ -35,6 +35,8 @@ def apply_request(request: Request, books: Books, settings: Settings, fleet: Fle
             books.amend(paused_until=0.0)
         case "resume":
             books.write(rows[0], _resumed(books.host(rows[0]), now, recent=now - request.time < _HAND_OVER_LAPSES))
+            unsettled = books.ledger.unsettled.items()
+            books.amend(unsettled={key: m for key, m in unsettled if request.host not in (m.source, m.target)})
         case "wake":
             for row in rows:
                 record, host = books.host(row), settings.hosts[row]
@@ -67,5 +69,5 @@ def apply_request(request: Request, books: Books, settings: Settings, fleet: Fle
 def _resumed(record: HostRecord, now: float, recent: bool) -> HostRecord:
     record = replace(record, paused_until=0.0, held_until=0.0, emptied_until=0.0, retry_at=0.0, setbacks=0, failures=0)
     if record.state is HostState.QUARANTINED:
-        return enter(record, HostState.ASLEEP, now, problem="")
+        return enter(record, HostState.ASLEEP, now, problem="", services=frozenset())
     return replace(record, handed=recent and record.state in (HostState.UNKNOWN, HostState.OFF))

@@ -67,7 +67,12 @@ def host_may_sleep(tally: Tally, action: Sleep | Drain) -> Reason | None:
 
 
 def host_is_empty(tally: Tally, action: Sleep | CutPower) -> Reason | None:
-    return _unless(not tally.situation.snapshot.occupants[action.host], "not-empty", "it is not empty")
+    situation = tally.situation
+    if situation.snapshot.occupants[action.host]:
+        return Reason("not-empty", "it is not empty")
+    # A move that is still being settled needs its source to answer.
+    settling = any(move.source == situation.fleet.names[action.host] for move in situation.ledger.moves.values())
+    return _unless(not settling, "limit", "its last move has yet to be confirmed")
 
 
 def floor_holds(tally: Tally, action: Sleep | Drain) -> Reason | None:
@@ -114,6 +119,8 @@ def every_vm_can_go(tally: Tally, action: Drain) -> Reason | None:
 
 
 def vm_may_move(tally: Tally, action: Move) -> Reason | None:
+    if tally.situation.snapshot.vms.host[action.vm] in tally.called_off:
+        return Reason("no-drain", "the drain of its host has just been called off")
     if action.vm not in tally.moving and tally.may_move(action.urgent)[action.vm]:
         return None
     vms = tally.situation.snapshot.vms
@@ -153,7 +160,8 @@ def host_is_ours(tally: Tally, action: Wake) -> Reason | None:
 def host_has_rested(tally: Tally, action: Wake) -> Reason | None:
     situation, record = tally.situation, tally.situation.ledger.hosts[action.host]
     if record.state is HostState.QUARANTINED:
-        return _unless(record.retry_at <= situation.now, "quarantined", "it is in quarantine")
+        needed = action.urgent and rules.last_resorts(situation)[action.host]
+        return _unless(needed or record.retry_at <= situation.now, "quarantined", "it is in quarantine")
     rested = action.urgent or record.switched_at <= situation.now - situation.settings.min_off
     return _unless(rested, "min-off", "it has only just gone off")
 

@@ -100,9 +100,14 @@ def _obstacles(situation: Situation) -> Iterator[Obstacle]:
         ledger.column("switched_at") > now - min_on,
         lambda _: Reason("min-on", "it came up less than {wait:span} ago", wait=min_on),
     )
+    if ledger.unsettled:
+        involved = [name for move in ledger.unsettled.values() for name in (move.source, move.target)]
+        yield np.isin(hosts.names, involved), lambda _: Reason("unsettled", "a failed move has yet to be tidied up")
     if ledger.moves or situation.snapshot.vms.incoming:
         targets = [situation.fleet.row_of[move.target] for move in ledger.moves.values()]
-        targets += situation.snapshot.vms.incoming.values()
+        # At the switch-over of powerd's own move, it is the source that lists the VM as paused.
+        vms = situation.snapshot.vms
+        targets += (host for vm, host in vms.incoming.items() if vms.ids[vm] not in ledger.moves)
         yield np.isin(np.arange(len(hosts)), targets), lambda _: Reason("incoming", "a VM is on its way there")
 
 
@@ -152,7 +157,18 @@ def may_wake(situation: Situation, urgent: bool) -> Mask:
     if not urgent:
         asleep &= ledger.column("switched_at") <= situation.now - situation.settings.min_off
     answering = asleep & (ledger.column("wakeable") > 0)
+    if urgent and not asleep.any():
+        return last_resorts(situation)
     return answering if answering.any() else asleep
+
+
+def last_resorts(situation: Situation) -> Mask:
+    """Quarantined hosts that a real shortage may try again before their back-off ends."""
+    ledger, hosts = situation.ledger, situation.snapshot.hosts
+    rested = ledger.column("since") <= situation.now - situation.settings.forecast.step
+    silent = ledger.hosts_in(HostState.QUARANTINED) & ~hosts.readable & ~hosts.closed & ~situation.paused
+    resorts: Mask = silent & rested & np.isfinite(ledger.column("retry_at"))
+    return resorts
 
 
 def may_move(situation: Situation, urgent: bool) -> Mask:
@@ -168,7 +184,7 @@ def may_move(situation: Situation, urgent: bool) -> Mask:
         vm_id for vm_id, wait in ledger.cooldowns.items() if wait.until > situation.now and (wait.firm or not urgent)
     )
     moving = (move.vm_id for move in ledger.moves.values() if move.started is not None)
-    allowed[[vms.row_of[vm_id] for vm_id in (*resting, *moving) if vm_id in vms.row_of]] = False
+    allowed[[vms.row_of[vm_id] for vm_id in (*resting, *moving, *ledger.unsettled) if vm_id in vms.row_of]] = False
     return allowed
 
 

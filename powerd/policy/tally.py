@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from powerd.cluster.actions import Action, Drain, Move, Sleep, SwitchWorker, Wake
+from powerd.cluster.actions import Action, CallOff, Drain, Move, Sleep, SwitchWorker, Wake
 from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
@@ -24,6 +24,7 @@ class Tally:
         self.destination = situation.destination.copy()
         self.free = rules.free_slots(situation)
         self.switched: set[int] = set()
+        self.called_off: set[int] = set()
         self.moving: set[int] = set()
         self.arrivals: Counter[int] = Counter()
         self.traffic: Counter[int] = Counter()
@@ -132,6 +133,8 @@ class Tally:
             case Wake(host):
                 self.rack_boots[self.situation.fleet.racks[host]] += 1
                 self.free = self.free._replace(boots=self.free.boots - 1)
+            case CallOff(host):
+                self.called_off.add(host)
             case Sleep():
                 self.free = self.free._replace(shutdowns=self.free.shutdowns - 1)
             case Drain(_, route):

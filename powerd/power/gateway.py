@@ -90,10 +90,19 @@ class Gateway:
         self._change(self._driver.power_on, Power.ON)
 
     def shut_down(self) -> None:
-        self._change(self._driver.shut_down, Power.OFF)
+        self.switch_off(cut=False, last_check=lambda: None)
 
     def cut_power(self) -> None:
-        self._change(self._driver.cut_power, Power.OFF)
+        self.switch_off(cut=True, last_check=lambda: None)
+
+    def switch_off(self, cut: bool, last_check: Callable[[], None]) -> None:
+        """Waiting for a turn and retrying take time, so `last_check` runs directly before each attempt."""
+
+        def command() -> None:
+            last_check()
+            (self._driver.cut_power if cut else self._driver.shut_down)()
+
+        self._change(command, Power.OFF)
 
     def _read(self, ask: Callable[[], Answer]) -> Answer:
         # BMCs lock an account after a few bad logins, so polling holds off after one. A command always tries.

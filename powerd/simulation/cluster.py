@@ -62,10 +62,10 @@ class SimulatedCluster:
                 self._hosts = None
             self._feed = snapshot
             if snapshot.vms is not self._fed_vms:
-                self._host_of = self._carried_over(snapshot.vms, snapshot.hosts.readable)
+                self._host_of = self._carried_over(snapshot.vms)
                 self._fed_vms, self._vms = snapshot.vms, None
 
-    def _carried_over(self, vms: Vms, readable: Mask) -> Ints:
+    def _carried_over(self, vms: Vms) -> Ints:
         before, host_of = self._fed_vms, self._host_of
         was_on, was_active = before.host, before.active
         if vms.ids is not before.ids:
@@ -76,8 +76,6 @@ class SimulatedCluster:
                 if vm_id in self._restored:
                     (was_on[row], host_of[row]), was_active[row] = self._restored.pop(vm_id), True
         follows_feed = (vms.state == VmState.ABSENT.value) | (vms.host != was_on) | (vms.active & ~was_active)
-        if not readable.all():
-            follows_feed |= ~(readable[host_of] & readable[vms.host])
         carried = np.where(follows_feed, vms.host, host_of)
         return self._host_of if np.array_equal(carried, self._host_of) else carried
 
@@ -96,6 +94,12 @@ class SimulatedCluster:
                 self._hosts = replace(hosts, readable=hosts.readable & up)
             rest = feed.divisible_cpu, feed.divisible_mib, feed.bookings, feed.arrivals, feed.measured
             return Snapshot(now, self._hosts, self._vms, *rest)
+
+    def send_home(self, host: int) -> None:
+        """The VMs that are on a host, here or in the feed, go back to where the feed has them."""
+        with self.lock:
+            fed = self._fed_vms.host
+            self._host_of, self._vms = np.where((self._host_of == host) | (fed == host), fed, self._host_of), None
 
     def force_up(self, hosts: Mask) -> None:
         with self.lock:

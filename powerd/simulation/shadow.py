@@ -61,4 +61,6 @@ class _ShadowSwitch(SimulatedSwitch):
 
     def status(self) -> Power:
         real = self._real_status()
+        if real is Power.OFF:
+            self._cluster.send_home(self._row)
         return super().status() if real is Power.ON else real

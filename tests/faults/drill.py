@@ -82,18 +82,18 @@ class Drill:
         self.room = Room(SIZES, self._on_command)
         self.store = MemoryStore(len(SIZES))
         self.clock, self.ticks, self.commands, self.log = START, 0, [], []
-        self._planner, self._named = planner, 0
+        self._planner, self._named, self.switchable = planner, 0, set(SIZES)
         self.restart()
 
     def _on_command(self, kind, subject):
         self.commands.append((kind, subject))
         self.inspector.command(kind, subject)
 
-    def restart(self):
+    def restart(self, platform_remembers=False):
         """As after kill -9: work that had not begun is lost, and so is all that was not stored."""
-        self.runner, self.room.seen = HeldRunner(), {}
+        self.runner, self.room.seen = HeldRunner(), self.room.seen if platform_remembers else {}
         wiring = Wiring(
-            self.room, {name: Bmc(self.room, name) for name in SIZES}, runs_hooks=True, planner=self._planner
+            self.room, {name: Bmc(self.room, name) for name in self.switchable}, runs_hooks=True, planner=self._planner
         )
         if self.settings.mode == "dry-run":
             wiring = shadow_of(wiring, Fleet(self.settings.hosts))
@@ -142,7 +142,7 @@ class Drill:
         row = list(SIZES).index(host)
         ours = known.hosts[row].state in OURS or self.store.saved.hosts[row].state in OURS
         if self.room.machines[host].phase != "off":
-            self.room.lose_power(self.room.machines[host], "powerd" if ours else "person")
+            self.room.lose_power(self.room.machines[host], "either" if ours else "person")
 
     def request(self, kind, host=None, until=None):
         self.store.add_request(Request(kind, self.clock, host, until))

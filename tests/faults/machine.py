@@ -164,6 +164,8 @@ class FaultyRoom(RuleBasedStateMachine):
                 drill.run(3)
                 for machine, record in zip(drill.room.machines.values(), drill.store.saved.hosts, strict=True):
                     asleep = machine.phase == "off" and machine.off_by == "powerd"
-                    assert not asleep or record.state in OURS, f"{machine.name} is forgotten asleep"
+                    assert not asleep or record.state in OURS, "\n".join(
+                        [f"{machine.name} is forgotten", *drill.log[-40:]]
+                    )
         finally:
             FaultyRoom.ticks += drill.ticks

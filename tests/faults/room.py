@@ -7,10 +7,11 @@ import numpy as np
 from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import Hosts, Snapshot, Vms, VmState
 from powerd.cluster.states import Power
-from powerd.errors import PlatformError, PowerError
+from powerd.errors import PlatformError, PowerError, UnsettledMoveError
 
 BOOT, SHUTDOWN = 20, 10
 HOST_FAULTS = ("hung", "bmc dead", "bmc says off", "bmc says on", "ignores shutdown", "never boots", "no storage")
+HOST_FAULTS += ("drops out at switch-over",)
 
 
 @dataclass
@@ -133,9 +134,13 @@ class Room:
         if guest.never_converges:
             raise PlatformError(f"aborted after {timeout} s")
         guest.host = move.target
+        if "drops out at switch-over" in self.machines[move.target].faults:
+            self.machines[move.target].faults ^= {"drops out at switch-over", "hung"}
+            raise UnsettledMoveError(f"{move.target} timed out")
 
     def recover(self, move):
         self._reach(move.source, move.target)
+        self.on_command("recover", move.vm_id)
         return move.vm_id in self.guests and self.guests[move.vm_id].host == move.target
 
     def switch_worker(self, host, vm_id, on):

@@ -159,13 +159,14 @@ def test_a_host_that_a_person_switched_on_stays_on_for_a_while():
     drill.run_until(lambda: len(drill.hosts_in("asleep")) == 5)
 
 
-def test_an_unknown_host_keeps_its_demand_even_across_a_restart():
+@pytest.mark.parametrize("platform_remembers", [False, True])
+def test_an_unknown_host_keeps_its_demand_even_across_a_restart(platform_remembers):
     drill = Drill(policy={"strategy": "always-on"})
     drill.start_guest("c", cpu=3.0)
     drill.run(3)
     drill.room.machines["c"].faults.add("hung")
     drill.run(3)
-    drill.restart()
+    drill.restart(platform_remembers)
     drill.run(3)
     assert drill.state("c") == "unknown"
     assert [sample.cpu for sample in drill.store.samples] == [3.0] * 9

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from powerd.cluster.states import MoveRecord
-from powerd.errors import PlatformError
+from powerd.errors import PlatformError, UnsettledMoveError
 from powerd.platforms.libvirt.connection import Connection, Domain, api, find, translated
 from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.preflight import objection
@@ -44,7 +44,7 @@ class Migration:
         try:
             arrived = self.settle()
         except PlatformError as error:
-            raise PlatformError(f"{failure}; {error}" if failure else str(error)) from None
+            raise UnsettledMoveError(f"{failure}; {error}" if failure else str(error)) from None
         if not arrived:
             raise PlatformError(failure or f"it did not end up on {self._move.target}")
 

@@ -47,9 +47,8 @@ class Sight(NamedTuple):
 
 
 def enter(record: HostRecord, state: HostState, now: float, **changes: Any) -> HostRecord:
-    return replace(
-        record, state=state, since=now, **({"asked": False, "fell_silent": False, "self_started": False} | changes)
-    )
+    entered = replace(record, state=state, since=now, asked=False, fell_silent=False, self_started=False)
+    return replace(entered, **changes) if changes else entered
 
 
 def advance(record: HostRecord, sight: Sight) -> Step:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Table, cast, func, select, union_all
 
-from powerd.cluster.records import Event, EventKind, Supply
+from powerd.cluster.records import Event, EventKind, Sample, Supply
 from powerd.store import tables
 from powerd.store.reader import Reader
 
@@ -76,6 +76,27 @@ class Archive(Reader):
         rows = self._rows(query.group_by(supply.pool, "number").order_by("number"))
         return [Service(row[0], since + row[1] * stretch, *row[2:]) for row in rows]
 
+    def recorded_span(self, pool: str, since: float, until: float) -> tuple[float, float, float] | None:
+        """The first and the last step that have demand, and the length of the longest that this mode supplied."""
+        demand, supply = tables.demand.c, tables.supply.c
+        figures = [select(end(demand.time)).where(*_sampled(pool, since, until)) for end in (func.min, func.max)]
+        figures.append(select(func.max(supply.seconds)).where(*self._within(tables.supply, since, until, pool)))
+        rows = self._rows(select(*(figure.scalar_subquery() for figure in figures)))
+        return (rows[0][0], rows[0][1], rows[0][2] or 0) if rows and rows[0][0] is not None else None
+
+    def step_means(self, pool: str, since: float, until: float, stretch: int) -> dict[int, dict[str, float | None]]:
+        """The figures of `Sample` and `Supply`, by the start of each stretch since the epoch that has any."""
+        means: dict[int, dict[str, float | None]] = {}
+        for table, names, conditions in (
+            (tables.demand, Sample._fields[1:], _sampled(pool, since, until)),
+            (tables.supply, Supply._fields[1:], self._within(tables.supply, since, until, pool)),
+        ):
+            number = (cast(table.c.time, BigInteger) // stretch).label("number")
+            query = select(number, *(func.avg(table.c[name]) for name in names)).where(*conditions)
+            for row in self._rows(query.group_by("number")):
+                means.setdefault(row[0] * stretch, {}).update(zip(names, row[1:], strict=True))
+        return means
+
     def energy_total(self, since: float = -math.inf, until: float = math.inf) -> tuple[float | None, EnergySum]:
         """The first hour that has any, and the sum."""
         hours = tables.pool_hours
@@ -109,6 +130,10 @@ class Archive(Reader):
     def _within(self, table: Table, since: float, until: float, pool: str | None = None) -> list[ColumnElement[bool]]:
         conditions = [table.c.mode == self.mode, table.c.time >= since, table.c.time < until]
         return conditions if pool is None else [*conditions, table.c.pool == pool]
+
+
+def _sampled(pool: str, since: float, until: float) -> list[ColumnElement[bool]]:
+    return [tables.demand.c.pool == pool, tables.demand.c.time >= since, tables.demand.c.time < until]
 
 
 def _sums(table: Any) -> list[ColumnElement[float]]:

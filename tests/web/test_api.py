@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from sqlalchemy import make_url
 
 from powerd.cluster.records import Sample
+from tests.lab.postgres import postgres, postgres_url  # noqa: F401
 from tests.store.ticks import DAY, HOUR, save
 from tests.web.conftest import ODD_HOST, ODD_VM
 
@@ -84,3 +86,14 @@ def test_a_wrong_parameter_is_named(site):
     }.items():
         answer = web.get(path)
         assert (answer.status_code, cause in answer.text) == (400, True), answer.text
+
+
+@pytest.mark.lab
+def test_postgresql_gives_the_same_series(site, get, postgres_url, monkeypatch):  # noqa: F811
+    expected = get("series")
+    url = make_url(postgres_url)
+    monkeypatch.setenv("PGPASSWORD", url.password)
+    without_password = url._replace(password=None).render_as_string()
+    site.config.write_text(site.config.read_text().replace("sqlite:///powerd.db", without_password))
+    site.fill()
+    assert site.serve().get("api/v1/series").json() == expected

@@ -45,6 +45,8 @@ class Controller:
         self._unsettled_until = 0.0
         self._applied: dict[int | None, Request] = {}
         self._latest: list[Decision] = []
+        self._last_words: dict[str, Decision] = {}
+        """Each pool's latest decision from before any winding down."""
         self._has_racks = any(host.rack for host in settings.hosts)
 
     def tick(self, now: float) -> list[Decision]:
@@ -63,6 +65,7 @@ class Controller:
             decided = [self._only_wakes(decision) for decision, _ in decided]
             self._keep_unsaved([decision for decision, _ in decided])
         self._latest = [decision for decision, _ in decided]
+        self._last_words |= {d.pool.name: d for d in self._latest if d.situation.trouble is not _WINDING_DOWN}
         if self._leads():
             for decision, orders in decided:
                 for order in orders:
@@ -113,7 +116,7 @@ class Controller:
         plan = pool.planner(situation)
         ruling = release(situation, (*plan.actions, *due_cuts(situation)))
         seen, pool.books.notes = pool.books.notes, []
-        if pool.recorder:
+        if pool.recorder and trouble is not _WINDING_DOWN:
             seen += pool.recorder.changed_verdicts(situation, plan)
         return _intend(Decision(pool, situation, plan.summary, ruling, seen))
 
@@ -187,21 +190,29 @@ class Controller:
         return any(pool.errands.changing for pool in self.pools.values())
 
     @property
+    def following_up(self) -> bool:
+        """Whether a hook is still being told of something that happened."""
+        return any(pool.errands.following_up for pool in self.pools.values())
+
+    @property
     def stored(self) -> bool:
         """Whether the database holds all that this controller knows."""
         return self._store_trouble is None
 
     def finish(self, now: float) -> list[Decision]:
-        """Stores what workers have finished since the last tick, and starts nothing."""
+        """Stores what workers have finished since the last tick and tells the hooks, but starts no change."""
         self.winding_down = True
         decisions = []
         for last in self._latest:
             last.pool.collect(now)
             seen, last.pool.books.notes = last.pool.books.notes, []
-            situation = replace(last.after, trouble=_WINDING_DOWN)
-            decisions.append(Decision(last.pool, situation, last.summary, Ruling(), seen))
-        if decisions:
-            self._save(decisions, final=True)
+            decisions.append(Decision(last.pool, last.after, last.summary, Ruling(), seen))
+            decisions[-1].sentence = self._last_words.get(last.pool.name, last).sentence
+        if decisions and not self._save(decisions, final=True):
+            self._keep_unsaved(decisions)
+        if self._leads():
+            for decision in decisions:
+                decision.pool.follow_up(decision.notes, now)
         return decisions
 
 

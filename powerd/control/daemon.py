@@ -5,15 +5,16 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from queue import Empty, SimpleQueue
 
 from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.interval import IntervalTrigger
 
 from powerd.control.journal import log, start_logging
 from powerd.control.pool import Wiring
 from powerd.control.shift import Shift
-from powerd.control.systemd import fit_watchdog, notify
+from powerd.control.systemd import notify
 from powerd.errors import BadInputError, PowerdError
 from powerd.policy.plugins import load_plugins
 from powerd.settings.root import Settings
@@ -22,6 +23,16 @@ from powerd.store.database import DaemonStore, open_for_daemon
 _GLANCE_SECONDS = 0.25
 _PARTING_SECONDS = 5
 _MEASURING_SECONDS = 2
+
+
+class _Beat(IntervalTrigger):  # type: ignore[misc]
+    """Skips the ticks that were missed. The scheduler would list each one, even if the clock jumped by decades."""
+
+    interval: timedelta
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        since = previous_fire_time or now
+        return since + self.interval * (max(0, (now - since) // self.interval) + 1)
 
 
 class Daemon:
@@ -70,8 +81,8 @@ class Daemon:
         try:
             self._serving.enter_context(self._serve(self._shift.settings))
             self._schedule(scheduler)
-            scheduler.start()
             notify("READY=1")
+            scheduler.start()
             self._attend(scheduler)
         finally:
             notify("STOPPING=1")
@@ -83,8 +94,7 @@ class Daemon:
     def _schedule(self, scheduler: BackgroundScheduler) -> None:
         scheduler.add_job(
             self._tick,
-            "interval",
-            seconds=self._shift.settings.interval,
+            _Beat(seconds=self._shift.settings.interval, timezone=UTC),
             next_run_time=datetime.now(UTC),
             id="tick",
             replace_existing=True,
@@ -92,7 +102,6 @@ class Daemon:
             coalesce=True,
             misfire_grace_time=None,
         )
-        fit_watchdog(self._shift.settings.interval)
 
     def _tick(self) -> None:
         with self._ticking:
@@ -126,7 +135,7 @@ class Daemon:
     def _reread(self) -> tuple[Settings, Mapping[str, Wiring]] | None:
         try:
             prepared = self._prepare()
-        except PowerdError as error:
+        except Exception as error:  # a plug-in that the new file names may raise anything
             log.error("not reloaded, so the old settings go on: %s", "; ".join(str(error).splitlines()))
             return None
         self._shift.controller.winding_down = True
@@ -140,7 +149,7 @@ class Daemon:
             old = self._shift
             if old.controller.changing:
                 return False
-            old.end(leaving_hosts=False)
+            old.end()
             try:
                 if not old.controller.stored:
                     raise PowerdError("the database fails, and a reload would forget what it could not take")
@@ -152,6 +161,7 @@ class Daemon:
             old.disconnect()
             start_logging(settings)
             log.info("reloaded the settings")
+            old.warn_of_dropped_hosts(settings)
             self._shift = Shift(settings, wirings, store, self._wanted.set)
             self._shift.announce()
         self._serving.close()
@@ -168,15 +178,22 @@ class Daemon:
         return old.store.in_mode(settings.mode)
 
     def _stop(self) -> None:
-        self._shift.controller.winding_down = True
-        patience = time.monotonic() + _PARTING_SECONDS
-        while self._shift.controller.changing and time.monotonic() < patience:
-            time.sleep(_GLANCE_SECONDS)
-        self._shift.end(leaving_hosts=True)
+        controller = self._shift.controller
+        controller.winding_down = True
+        _linger(lambda: controller.changing)
+        self._shift.end()
+        self._shift.warn_of_sleepers()
+        _linger(lambda: controller.following_up)
         self._shift.disconnect()
         self._serving.close()
         self._shift.store.close()
         log.info("stopped; hosts stay as they are")
+
+
+def _linger(busy: Callable[[], bool]) -> None:
+    patience = time.monotonic() + _PARTING_SECONDS
+    while busy() and time.monotonic() < patience:
+        time.sleep(_GLANCE_SECONDS)
 
 
 def _open(settings: Settings) -> DaemonStore:

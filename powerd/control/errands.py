@@ -65,7 +65,14 @@ class Errands:
     @property
     def changing(self) -> bool:
         """Whether work that changes a host or VM is still running."""
-        return any(errand in CHANGES for errand, _ in self._out - {outcome[:2] for outcome in self._back.copy()})
+        return not CHANGES.isdisjoint(self._running())
+
+    @property
+    def following_up(self) -> bool:
+        return Errand.FOLLOW_UP in self._running()
+
+    def _running(self) -> set[Errand]:
+        return {errand for errand, _ in self._out - {outcome[:2] for outcome in self._back.copy()}}
 
     def collect(self, leave: Container[Errand] = ()) -> list[Outcome]:
         if not self._back:

@@ -10,7 +10,7 @@ from powerd.control.controller import Controller
 from powerd.control.journal import log, log_events, log_tick
 from powerd.control.pool import Wiring
 from powerd.control.runner import ThreadRunner
-from powerd.control.systemd import notify
+from powerd.control.systemd import report_tick
 from powerd.errors import StoreError
 from powerd.settings.root import Settings
 from powerd.store.client import Client
@@ -51,22 +51,36 @@ class Shift:
         jump, self._clock_offset = offset - self._clock_offset, offset
         if abs(jump) > _CLOCK_JUMP_SECONDS:
             self.controller.clock_jumped(jump, now)
+        led = self._sleepers() if self.controller.pools else None
         decisions = self.controller.tick(now)
         for decision in decisions:
             log_tick(decision, name_pool=len(decisions) > 1)
         if not decisions:
+            if led is not None:
+                log.warning("no longer in charge: unless a standby takes over, no host will be woken")
+                _log_asleep(led)
             log.info("standing by: %s", self.store.standby_reason)
-        notify("WATCHDOG=1", f"STATUS={self.settings.mode}: {decisions[0].sentence if decisions else 'standing by'}")
+        status = decisions[0].sentence if decisions else f"standing by: {self.store.standby_reason}"
+        report_tick(f"{self.settings.mode}: {status}", self.settings.interval)
 
-    def end(self, leaving_hosts: bool) -> None:
-        """`leaving_hosts` means that no one will look after the sleeping ones."""
+    def end(self) -> None:
         decisions = self.controller.finish(time.time())
         for decision in decisions:
             log_events(decision, name_pool=len(decisions) > 1)
-        if leaving_hosts and self.settings.mode == "live":
-            pools = self.controller.pools.values()
-            hosts = (pair for pool in pools for pair in zip(pool.fleet.names, pool.books.ledger.hosts, strict=True))
-            _log_asleep([name for name, record in hosts if record.state in OURS])
+
+    def warn_of_sleepers(self) -> None:
+        _log_asleep(self._sleepers())
+
+    def warn_of_dropped_hosts(self, successor: Settings) -> None:
+        kept = {host.name for host in successor.hosts}
+        if dropped := [name for name in self._sleepers() if name not in kept]:
+            log.warning("asleep and no longer in the configuration, so powerd cannot wake: %s", ", ".join(dropped))
+
+    def _sleepers(self) -> list[str]:
+        """The hosts that may really be down because of this controller."""
+        pools = self.controller.pools.values() if self.settings.mode == "live" else ()
+        hosts = (pair for pool in pools for pair in zip(pool.fleet.names, pool.books.ledger.hosts, strict=True))
+        return [name for name, record in hosts if record.state in OURS]
 
     def disconnect(self) -> None:
         for wiring in self._wirings.values():

@@ -4,6 +4,11 @@ import os
 import socket
 from contextlib import suppress
 
+from powerd.cluster.reasons import printable
+
+# In characters. systemd drops a message of over 4096 bytes whole, along with its sign of life.
+_LONGEST_STATUS = 900
+
 
 def notify(*assignments: str) -> None:
     if not (address := os.environ.get("NOTIFY_SOCKET")):
@@ -13,8 +18,8 @@ def notify(*assignments: str) -> None:
         sender.sendto("\n".join(assignments).encode(), "\0" + address[1:] if address.startswith("@") else address)
 
 
-def fit_watchdog(interval: float) -> None:
+def report_tick(status: str, interval: float) -> None:
     """The watchdog hears only of completed ticks, so it must allow for a long interval."""
     allowed, needed = int(os.environ.get("WATCHDOG_USEC", 0)), int(3 * interval * 1e6)
-    if allowed:
-        notify(f"WATCHDOG_USEC={max(allowed, needed)}")
+    patience = [f"WATCHDOG_USEC={max(allowed, needed)}"] if allowed else []
+    notify("WATCHDOG=1", *patience, f"STATUS={printable(status)[:_LONGEST_STATUS]}")

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from powerd.cli.output import print_facts, print_json, print_table, progress, writable
-from powerd.errors import BadInputError
+from powerd.cli.output import print_facts, print_json, print_table, progress
 
 if TYPE_CHECKING:
     from powerd.settings.hosts import HostSettings
@@ -26,7 +25,10 @@ def simulate_jobs(
     from powerd.files.swf import read_job_log
     from powerd.simulation.batch_replay import TIMEOUT_MINUTES, BatchReplay, hosts_of
 
-    writable(plot, path)
+    if plot:
+        from powerd.charts import check_picture_name
+
+        check_picture_name(plot)
     log = read_job_log(path)
     zone = settings.timezone if "timezone" in settings.model_fields_set else log.zone or settings.timezone
     settings = settings.model_copy(update={"hosts": tuple(hosts or hosts_of(log)), "timezone": zone})
@@ -78,19 +80,15 @@ def _verdict(rival: "Match | None", ratio: float | None) -> str:
 
 
 def _draw(path: Path, score: "BatchScore", curve: Sequence["BatchScore"]) -> None:
-    from matplotlib.figure import Figure
+    from powerd.charts import picture
 
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    axes = figure.subplots()
     hours, waits = [point.idle_node_hours for point in curve], [point.added_wait_seconds for point in curve]
-    axes.plot(hours, waits, "o-", color="grey", label="Slurm's idle time-out")
-    for point, x, y in zip(curve, hours, waits, strict=True):
-        axes.annotate(point.policy.removeprefix("idle timeout "), (x, y), xytext=(6, 6), textcoords="offset points")
-    axes.plot(score.idle_node_hours, score.added_wait_seconds, "D", markersize=9, label="powerd")
-    axes.set(xlabel="idle node-hours", ylabel="added wait of a job, mean seconds", ylim=(0, None))
-    axes.margins(x=0.1)
-    axes.legend()
-    try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise BadInputError(f"cannot write {path}: {error}") from error
+    with picture(path, width=8) as (axes,):
+        axes.plot(hours, waits, "o-", color="grey", label="Slurm's idle timeout")
+        for point, x, y in zip(curve, hours, waits, strict=True):
+            label = point.policy.removeprefix("idle timeout ")
+            axes.annotate(label, (x, y), xytext=(6, 6), textcoords="offset points")
+        axes.plot(score.idle_node_hours, score.added_wait_seconds, "D", markersize=9, label="powerd")
+        axes.margins(0.1)
+        axes.set(xlabel="idle node-hours", ylabel="added wait of a job, mean seconds", ylim=(0, None))
+        axes.legend()

@@ -46,7 +46,7 @@ def place(
         found, held_until = take_room(settings, pool, wanted, context.obj.config or DEFAULT_CONFIG, _tell)
     else:
         found, held_until = find_room(settings, pool, wanted), None
-    answer = _answer(found, wake) | {"pool": pool, "held_until": held_until}
+    answer: dict[str, Any] = _answer(found, wake) | {"pool": pool, "held_until": held_until}
     if as_json:
         print_json(answer)
     elif not wake:

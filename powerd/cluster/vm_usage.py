@@ -12,7 +12,7 @@ class VmUsage:
     """A few futures for the whole pool: a row for each, and a column for each of the snapshot's VMs.
 
     Within one future the VMs vary independently. What they do together is in the differences between futures.
-    The first future is the next step's, and the second, if there is one, the usual load.
+    The first future is the next step's.
     """
 
     mean: Floats
@@ -21,6 +21,11 @@ class VmUsage:
     """Of each future. They add up to 1."""
     repeated_moves: float = 0.0
     """How often, in about the last 288 steps, a VM changed host that had already done so not long before."""
+
+    @property
+    def usual(self) -> int:
+        """The row of the usual load."""
+        return min(1, len(self.chance) - 1)
 
 
 def steady(cores: Floats) -> VmUsage:

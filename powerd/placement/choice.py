@@ -31,7 +31,7 @@ class Choice:
         mean = chance @ futures
         return assess(
             situation.snapshot.hosts.cores[self.hosts],
-            futures[min(1, len(chance) - 1)],
+            futures[situation.outlook.vms.usual],
             np.sqrt(np.abs(chance @ (within + (futures - mean) ** 2))),
             0.0,
             forecast=futures[0],

@@ -26,8 +26,8 @@ _TAIL = 0.54
 
 
 def least_move_price(situation: Situation) -> float:
-    calm = _CALM_SHARE * max(_LEAST_VMS, np.count_nonzero(situation.snapshot.vms.active))
-    return _MOVE * min(max(1.0, float(situation.outlook.vms.repeated_moves / calm) ** 3), _DEAREST)
+    calm = _CALM_SHARE * max(_LEAST_VMS, int(np.count_nonzero(situation.snapshot.vms.active)))
+    return _MOVE * min(max(1.0, (situation.outlook.vms.repeated_moves / calm) ** 3), _DEAREST)
 
 
 def move_price(situation: Situation, memory_mib: Floats) -> Floats:

@@ -18,7 +18,8 @@ class Risk:
 
     def score(self, choice: Choice) -> Floats:
         cpu, memory = choice.cpu_risk, choice.memory_risk
-        return (np.minimum(cpu.overload, memory.overload) + np.minimum(cpu.balance, memory.balance)) / 2
+        both: Floats = np.minimum(cpu.overload, memory.overload) + np.minimum(cpu.balance, memory.balance)
+        return both / 2
 
 
 class Balance:

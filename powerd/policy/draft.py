@@ -5,10 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from powerd.cluster.actions import Action
-from powerd.cluster.columns import Mask
+from powerd.cluster.columns import Ints, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.snapshot import VmState
+from powerd.cluster.states import HostState
 from powerd.placement.layout import Layout
 from powerd.policy import rules
 from powerd.policy.floor import floor_breach
@@ -71,6 +72,18 @@ class Draft:
         """Its usable cores and memory."""
         return self._cores[host], self._mib[host]
 
+    def sleep_order(self, candidates: Mask) -> list[int]:
+        if not len(hosts := candidates.nonzero()[0]):
+            return []
+        surplus = self.spare_cores(self.serving, keep=True)
+        return _among(self.plugins.selector.to_sleep(self.situation, hosts, surplus), hosts)
+
+    def wake_order(self, candidates: Mask) -> list[int]:
+        if not len(hosts := candidates.nonzero()[0]):
+            return []
+        missing = max(0.0, -self.spare_cores(self.staying, keep=False))
+        return _among(self.plugins.selector.to_wake(self.situation, hosts, missing), hosts)
+
     def cores(self, hosts: Mask) -> float:
         return float(self._cores.dot(hosts))
 
@@ -80,6 +93,11 @@ class Draft:
         if aside := self.situation.settings.policy.spare_hosts + self.need.empty_hosts:
             sizes = np.sort(sizes)[:-aside]
         return float(np.add.reduce(sizes)) - (self.need.keep_cores if keep else self.need.cores)
+
+    def could_spare_a_host(self) -> bool:
+        """A quick first test, by cores alone."""
+        serving = self.serving
+        return bool(self.spare_cores(serving, keep=True) + _ROUNDING >= self._cores.min(where=serving, initial=np.inf))
 
     def is_short_now(self) -> bool:
         """Whether the present demand, without any margin, is more than the staying hosts hold."""
@@ -122,16 +140,25 @@ class Draft:
         return self.need.reason if np.count_nonzero(hosts & ~occupied) < self.need.empty_hosts else None
 
     def _lack_of_room_to_start(self, hosts: Mask, layout: Layout) -> Reason | None:
-        """People start VMs without asking, so the largest shut-off one must fit on some host."""
+        """People start VMs without asking, so a shut-off one must fit on some host, if one more could ensure that."""
         situation, vms = self.situation, self.situation.snapshot.vms
         if not len(shut_off := np.flatnonzero(vms.state == VmState.SHUT_OFF.value)):
             return None
+        lost = situation.ledger.hosts_in(HostState.OFF) | situation.ledger.hosts_in(HostState.UNKNOWN)
+        others, wanted = ~hosts & ~lost, vms.memory_mib[shut_off]
         for huge, sizes, free in (
             (False, situation.usable_mib, layout.free_mib),
             (True, situation.snapshot.hosts.huge_mib, layout.free_huge_mib),
         ):
-            rows = shut_off[(vms.huge[shut_off] == huge) & (vms.memory_mib[shut_off] <= sizes.max())]
-            if len(rows) and vms.memory_mib[vm := rows[vms.memory_mib[rows].argmax()]] > free[hosts].max(initial=0):
+            homeless = (wanted > free[hosts].max(initial=0)) & (wanted <= sizes[others].max(initial=0))
+            if (homeless := homeless & (vms.huge[shut_off] == huge)).any():
+                vm = shut_off[(wanted * homeless).argmax()]
                 text = "{vm} is shut off and would need {wanted:mib} to start"
                 return Reason("room-to-start", text, vm=vms.names[vm], wanted=vms.memory_mib[vm])
         return None
+
+
+def _among(chosen: Ints, offered: Ints) -> list[int]:
+    """A selector may leave hosts out, but cannot add any or name one twice."""
+    allowed = set(offered.tolist())
+    return [host for host in dict.fromkeys(np.asarray(chosen).tolist()) if host in allowed]

@@ -17,7 +17,7 @@ def present_load(layout: Layout) -> Floats:
 def overloaded_now(layout: Layout) -> Mask:
     """Running hosts that are above `max_cpu`, and not just for a moment: they are expected to stay there."""
     cores = layout.situation.usable_cores
-    expected = layout.situation.serving & (layout.mean[0] > cores)
+    expected: Mask = layout.situation.serving & (layout.mean[0] > cores)
     return expected & (present_load(layout) > cores) if np.count_nonzero(expected) else expected
 
 

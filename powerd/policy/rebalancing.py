@@ -9,6 +9,7 @@ from powerd.placement.balance import Moves, imbalance, rank_moves
 from powerd.placement.choice import Choice
 from powerd.placement.filters import fitting
 from powerd.placement.guest import existing_guest
+from powerd.policy import rules
 from powerd.policy.draft import Draft
 
 # Imbalance ignores scale, so nothing moves while even the busiest host is below this share of CPU and of memory.
@@ -25,12 +26,14 @@ def rebalance(draft: Draft) -> None:
         return
     layout, vms = draft.layout, situation.snapshot.vms
     counted = layout.open & situation.drain_targets & (layout.total_mib > 0)
-    hosts = np.flatnonzero(counted & layout.occupied() if draft.need.empty_hosts else counted)
+    if draft.need.empty_hosts or rules.freeze(situation) or draft.could_spare_a_host():
+        counted &= layout.occupied()  # an empty host is wanted empty, or may soon sleep
+    hosts = np.flatnonzero(counted)
     cpu, cores = layout.cpu()[hosts], situation.snapshot.hosts.cores[hosts]
     mib, total_mib = layout.used_mib()[hosts], layout.total_mib[hosts]
-    usual = imbalance(cpu, cores, mib, total_mib)
-    present = imbalance(situation.snapshot.host_cpu[hosts], cores, mib, total_mib)
-    if min(usual, present) <= situation.settings.placement.rebalance_above:
+    before = imbalance(cpu, cores, mib, total_mib)
+    usual = imbalance(layout.mean[situation.outlook.vms.usual, hosts], cores, mib, total_mib)
+    if min(before, usual) <= situation.settings.placement.rebalance_above:
         return
     if max((cpu / cores).max(), (mib / total_mib).max()) < _LEAST_LOAD:
         return
@@ -42,11 +45,11 @@ def rebalance(draft: Draft) -> None:
     usage = situation.outlook.vms
     moves = Moves(vm, hosts.searchsorted(vms.host[vm]), target, usage.chance @ usage.mean[:, vm], vms.memory_mib[vm])
     ranked = rank_moves(cpu, cores, mib, total_mib, moves, "topsis")
-    cutting = ranked.imbalance <= (1 - _LEAST_CUT) * usual
+    cutting = ranked.imbalance <= (1 - _LEAST_CUT) * before
     for index, left in zip(ranked.order[cutting][:_MOVES_TRIED], ranked.imbalance[cutting], strict=False):
         if _is_harmless(draft, int(vm[index]), host := int(hosts[target[index]])):
             text = "to bring the imbalance from {before:.2f} to {after:.2f}"
-            draft.actions.append(Move(int(vm[index]), host, Reason("rebalance", text, before=usual, after=left)))
+            draft.actions.append(Move(int(vm[index]), host, Reason("rebalance", text, before=before, after=left)))
             return
 
 

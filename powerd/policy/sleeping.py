@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from powerd.cluster.actions import CallOff, Drain, Move, Sleep
-from powerd.cluster.columns import Floats, Ints, Mask
+from powerd.cluster.columns import Floats, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.states import HostState
 from powerd.placement.affinity import bundles
@@ -30,10 +30,9 @@ def follow_drains(draft: Draft) -> None:
 
 
 def sleep_surplus(draft: Draft) -> None:
-    situation, serving = draft.situation, draft.serving
-    surplus = draft.spare_cores(serving, keep=True)
-    if surplus < situation.usable_cores.min(where=serving, initial=np.inf) - 1e-6 or rules.freeze(situation):
+    if not draft.could_spare_a_host() or rules.freeze(draft.situation):
         return
+    situation, serving = draft.situation, draft.serving
     allowed, slots = serving & rules.may_sleep(situation), rules.free_slots(situation)
     occupied = situation.snapshot.occupants > 0
     if draft.has_vms:
@@ -51,7 +50,7 @@ def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> bool:
     """Says whether it put to sleep all that can be done without."""
     checks = _MOST_FLOOR_CHECKS if draft.has_vms else len(candidates)
     while True:
-        for host in _dispensable(draft, _in_order(draft, candidates).tolist()):
+        for host in _dispensable(draft, candidates):
             if slots <= 0 or (checks := checks - 1) < 0:
                 return False
             candidates[host] = False
@@ -66,10 +65,10 @@ def _sleep_empty(draft: Draft, candidates: Mask, slots: int) -> bool:
         slots -= 1
 
 
-def _dispensable(draft: Draft, hosts: list[int]) -> Iterator[int]:
-    """Those without each of which there would still be cores and memory enough."""
+def _dispensable(draft: Draft, candidates: Mask) -> Iterator[int]:
+    """In the selector's order, those without each of which there would still be cores and memory enough."""
     enough: dict[object, bool] = {}
-    for host in hosts:
+    for host in draft.sleep_order(candidates):
         if (size := draft.size(host)) not in enough:
             enough[size] = not draft.lack_of_capacity(draft.without(host), keep=True)
         if enough[size]:
@@ -78,7 +77,7 @@ def _dispensable(draft: Draft, hosts: list[int]) -> Iterator[int]:
 
 def _drain(draft: Draft, candidates: Mask, slots: int) -> None:
     situation, vms = draft.situation, draft.situation.snapshot.vms
-    if not (queue := list(_dispensable(draft, _in_order(draft, candidates).tolist()))):
+    if not (queue := list(_dispensable(draft, candidates))):
         return
     unsettled = situation.snapshot.per_host(~draft.movable) + situation.snapshot.hosts.jobs
     queue = [host for host in queue if not unsettled[host]]
@@ -104,12 +103,6 @@ def _surcharges(draft: Draft, queue: list[int]) -> Floats:
     surcharges = np.zeros(len(draft.staying))
     surcharges[queue] = np.linspace(1, 0, len(queue), endpoint=False) * _SECOND_MOVE
     return surcharges
-
-
-def _in_order(draft: Draft, candidates: Mask) -> Ints:
-    surplus = draft.spare_cores(draft.serving, keep=True)
-    hosts = np.flatnonzero(candidates)
-    return np.asarray(draft.plugins.selector.to_sleep(draft.situation, hosts, surplus)) if len(hosts) else hosts
 
 
 def _why_spare(draft: Draft) -> Reason:

@@ -57,15 +57,19 @@ def _worth_unloading(layout: Layout, shortfall: Floats, rows: Ints, host: int, c
     # A VM gains less once others have left its host, so take each host's VMs in turn.
     order = np.lexsort((-gains / price, vms.host[rows]))
     rows, price = rows[order], price[order]
-    homes = vms.host[rows]
-    first = np.searchsorted(homes, homes)
-    loads = np.array([usage.mean[:, rows], usage.variance[:, rows]])
-    before = loads.cumsum(axis=2) - loads
-    before -= before[:, :, first]
-    gains = layout.shortfall_with(*-before, homes) - layout.shortfall_with(*-(before + loads), homes)
-    paying = np.flatnonzero(gains * prices.MOVE_HORIZON > price)
+    homes, mean, variance = vms.host[rows], usage.mean[:, rows], usage.variance[:, rows]
+    gone_mean, gone_variance = _earlier_on_host(mean, homes), _earlier_on_host(variance, homes)
+    gains = layout.shortfall_with(-gone_mean, -gone_variance, homes)
+    gains -= layout.shortfall_with(-gone_mean - mean, -gone_variance - variance, homes)
     net = gains - price / prices.SWITCH_HORIZON
-    size = (usage.chance @ (loads[0] + np.sqrt(loads[1])))[paying] + 1e-9
-    order = paying[np.argsort(-net[paying] / size, kind="stable")]
-    totals = net[order].cumsum() - layout.shortfall_with(*loads[:, :, order].cumsum(axis=2), np.full(len(order), host))
+    order = np.argsort(-net / (usage.chance @ (mean + np.sqrt(variance)) + 1e-9), kind="stable")
+    order = order[(gains * prices.MOVE_HORIZON > price)[order]]
+    filling = mean[:, order].cumsum(axis=1), variance[:, order].cumsum(axis=1)
+    totals = net[order].cumsum() - layout.shortfall_with(*filling, np.full(len(order), host))
     return rows[order[: totals.argmax() + 1]] if totals.max(initial=0) > cost else rows[:0]
+
+
+def _earlier_on_host(loads: Floats, homes: Ints) -> Floats:
+    """For each column, the sum of those before it that have the same host. `homes` is sorted."""
+    earlier = loads.cumsum(axis=1) - loads
+    return earlier - earlier[:, homes.searchsorted(homes)]

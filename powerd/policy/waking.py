@@ -3,7 +3,7 @@
 import numpy as np
 
 from powerd.cluster.actions import Wake
-from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.columns import Mask
 from powerd.cluster.reasons import Reason
 from powerd.placement.filters import fitting
 from powerd.placement.guest import existing_guest
@@ -27,16 +27,18 @@ def wake_for_need(draft: Draft) -> None:
     while lack := draft.lack(draft.staying, keep=False):
         short = draft.is_short_now()
         urgent = short or draft.need.reason.code == "booking-opens"
-        if not len(hosts := _in_order(draft, _asleep(draft, urgent))):
+        if not (hosts := draft.wake_order(_asleep(draft, urgent))):
             return
         if lack.code in _ABOUT_ONE_VM:
             if _still_lacks(draft, hosts, lack):
                 return
             mending = (host for host in _one_of_each_kind(draft, hosts) if not _still_lacks(draft, [host], lack))
-            hosts = np.array([next(mending, hosts[0])])
-        missing = draft.situation.load - draft.cores(draft.staying) if short else _missing_cores(draft)
-        covering = int(draft.situation.usable_cores[hosts].cumsum().searchsorted(missing))
-        for host in hosts[: max(1, covering - _LAST_HOSTS)].tolist():
+            hosts = [next(mending, hosts[0])]
+        spare = (
+            draft.cores(draft.staying) - draft.situation.load if short else draft.spare_cores(draft.staying, keep=False)
+        )
+        covering = int(np.cumsum([draft.size(host)[0] for host in hosts]).searchsorted(-spare))
+        for host in hosts[: max(1, covering - _LAST_HOSTS)]:
             _wake(draft, host, lack, urgent)
 
 
@@ -48,10 +50,10 @@ def wake_for_waiting_vms(draft: Draft) -> None:
         fits = fitting(layout, guest, urgent=True)
         if (ready := fits & (layout.open | (draft.staying & ~draft.situation.serving))).any():
             layout.put(guest, int(np.where(ready, layout.free_mib, np.inf).argmin()))
-        elif len(hosts := _in_order(draft, fits & _asleep(draft, True))):
+        elif hosts := draft.wake_order(fits & _asleep(draft, True)):
             text = "{vm} waits for {wanted:mib} of memory, which no running host has free"
-            _wake(draft, int(hosts[0]), Reason("vm-waiting", text, vm=guest.name, wanted=vms.memory_mib[vm]), True)
-            layout.put(guest, int(hosts[0]))
+            _wake(draft, hosts[0], Reason("vm-waiting", text, vm=guest.name, wanted=vms.memory_mib[vm]), True)
+            layout.put(guest, hosts[0])
 
 
 def wake_for_relief(draft: Draft) -> None:
@@ -70,7 +72,7 @@ def wake_for_relief(draft: Draft) -> None:
         if relief := unload_onto(trial, host, movable, 0.0):
             trial = relief.layout
     for _ in range(_MOST_AWAITED - len(awaited)):
-        for host in _one_of_each_kind(draft, _in_order(draft, _asleep(draft, urgent))):
+        for host in _one_of_each_kind(draft, draft.wake_order(_asleep(draft, urgent))):
             cost = 1 + cycle_price(situation, host) / switch_horizon(situation, host)
             if relief := unload_onto(trial, host, movable, cost):
                 break
@@ -82,17 +84,17 @@ def wake_for_relief(draft: Draft) -> None:
         _wake(draft, host, Reason("saturation", text, hosts=names, cores=relief.cores), urgent)
 
 
-def _one_of_each_kind(draft: Draft, hosts: Ints) -> list[int]:
+def _one_of_each_kind(draft: Draft, hosts: list[int]) -> list[int]:
     """Hosts of one size that the same VMs are barred from would all give the same answer."""
     situation = draft.situation
     kinds: dict[object, int] = {}
-    for host in hosts[: 16 * _KINDS_TRIED].tolist():
+    for host in hosts[: 16 * _KINDS_TRIED]:
         bars = tuple(host in barred for barred in situation.snapshot.vms.barred)
         kinds.setdefault((draft.size(host), bars), host)
     return list(kinds.values())[:_KINDS_TRIED]
 
 
-def _still_lacks(draft: Draft, woken: Ints | list[int], lack: Reason) -> bool:
+def _still_lacks(draft: Draft, woken: list[int], lack: Reason) -> bool:
     staying = draft.staying.copy()
     staying[woken] = True
     left = draft.lack(staying, keep=False)
@@ -101,16 +103,6 @@ def _still_lacks(draft: Draft, woken: Ints | list[int], lack: Reason) -> bool:
 
 def _asleep(draft: Draft, urgent: bool) -> Mask:
     return rules.may_wake(draft.situation, urgent) & ~draft.staying & ~draft.situation.snapshot.hosts.closed
-
-
-def _in_order(draft: Draft, candidates: Mask) -> Ints:
-    if not len(hosts := np.flatnonzero(candidates)):
-        return hosts
-    return np.asarray(draft.plugins.selector.to_wake(draft.situation, hosts, _missing_cores(draft)))
-
-
-def _missing_cores(draft: Draft) -> float:
-    return max(0.0, -draft.spare_cores(draft.staying, keep=False))
 
 
 def _wake(draft: Draft, host: int, why: Reason, urgent: bool) -> None:

@@ -5,6 +5,8 @@ import pytest
 from powerd.cluster.actions import Drain, Sleep, Wake
 from powerd.cluster.snapshot import VmState
 from powerd.cluster.states import HostState
+from powerd.policy.planner import plan
+from powerd.policy.plugins import load_plugins
 from tests.planning.pools import NOW, Host, Vm, actions, asleep, hosts_of, on, planned, pool, verdict, waiting
 
 
@@ -139,3 +141,18 @@ def test_nothing_sleeps_or_moves_while_cpu_is_unmeasured():
 def test_the_largest_host_can_sleep_if_the_others_hold_a_spare():
     hosts = [Host(cores=8), Host(cores=32, watts=(900, 2000)), Host(cores=8)]
     assert hosts_of(pool(hosts, load=2, policy={"spare_hosts": 1}), Sleep) == [1]
+
+
+def test_a_shut_off_vm_that_no_host_could_make_room_for_keeps_none_on():
+    vms = [Vm("a", 0, gib=40), Vm("parked", 0, gib=60, state=VmState.SHUT_OFF)]
+    assert hosts_of(pool(on(gib=64) + on(gib=16), vms), Sleep) == [1]
+
+
+def test_a_selector_cannot_name_hosts_that_it_was_not_offered():
+    class Wayward:
+        def to_wake(self, situation, hosts, missing_cores):
+            return [0, 99, 2, 2]
+
+    situation = pool(on() + asleep(3), need=60)
+    plugins = replace(load_plugins(situation.settings), selector=Wayward())
+    assert [wake.host for wake in plan(situation, plugins).actions] == [2]

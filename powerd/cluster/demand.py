@@ -29,9 +29,11 @@ class Capacity:
     keep_mib: float
     until: float
     confidence: float
-    """The estimated chance that demand stays at or under `cores` until then."""
+    """The estimated chance that demand stays at or under `top` until then, or under `cores` if there is none."""
     keep_confidence: float | None = None
     """The same for `keep_cores`, if it is known."""
+    top: float | None = None
+    """The highest point of the forecast's band until then."""
 
 
 @dataclass(frozen=True, eq=False)

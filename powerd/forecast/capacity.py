@@ -7,7 +7,6 @@ from statistics import fmean
 import numpy as np
 
 from powerd.cluster.columns import Floats
-from powerd.forecast.confidence import PeakRecord
 from powerd.forecast.prediction import FORECAST, HIGH95, Prediction
 from powerd.forecast.recent import Recent
 from powerd.forecast.rules import FIRST_TRUST, RULES, Clues, Prices, Shadows
@@ -75,22 +74,22 @@ class CapacityPolicy:
         self._usual_width = 0.0
         self._count = 0
         self._clues = Clues()
-        self._near = (0.0, 0.0)  # the highest forecast and widest band until a woken host can serve
-        self._peaks = PeakRecord()
+        self._near_peak = 0.0
+        self.top = 0.0
+        """The highest point of the 95% band until a host woken now can serve."""
         self._untried: deque[tuple[float, ...]] = deque(maxlen=_BACKLOG)
         self._shadows = Shadows()
         self._regret: Floats = np.zeros(len(FIRST_TRUST))
         self._noise = 0.0
         self._weights: Floats = np.average(RULES, axis=1, weights=FIRST_TRUST)
 
-    def add(self, index: int, load: float, prediction: Prediction, lead: int, copied: bool) -> None:
+    def add(self, load: float, prediction: Prediction, lead: int, copied: bool) -> None:
         self._count += 1
         # A strategy covers a one-off for as long as it lasts, so no rule need hold capacity for it.
         usual_load = load - prediction.doubt
         self._loads.add(usual_load)
         self.look_ahead(prediction, lead)
         self._usual_width = self._clues.usual_width
-        self._peaks.add(index, load, index + lead, *self._near)
         if not copied:
             self._untried.append((usual_load, *self._clues))
 
@@ -105,7 +104,7 @@ class CapacityPolicy:
         loads = self._loads.rows[0]
         peaks = [(recent := loads[-window:]).item(recent.argmax()) for window in self._windows]
         self._clues = Clues(then, width, usual_width, sum(later) / len(later) - then, *peaks)
-        self._near = max(forecasts), max(highs) - max(forecasts)
+        self._near_peak, self.top = max(forecasts), max(highs)
 
     def levels(self, boot_seconds: float, host_cores: float) -> tuple[float, float]:
         """The cores to wake hosts for, and those to keep on."""
@@ -113,11 +112,7 @@ class CapacityPolicy:
             self._learn(self._prices(boot_seconds), host_cores)
         wake, keep = (self._weights @ self._clues + self._shift(self._clues.usual_width, host_cores)).tolist()
         wake = max(wake, self._clues.forecast, 0.0)
-        return wake, max(keep, wake, self._near[0])
-
-    def chance(self, cores: float) -> float:
-        """That demand stays at or under `cores` until a host woken now can serve."""
-        return self._peaks.chance(cores, *self._near)
+        return wake, max(keep, wake, self._near_peak)
 
     def _prices(self, boot_seconds: float) -> Prices:
         wear = max(_WEAR_STEPS * min(self._step, _LONGEST_WEAR_STEP), _WEAR_BOOTS * boot_seconds)

@@ -70,7 +70,7 @@ class DemandForecaster:
             return
         time = self._local_time()
         self.prediction = self._models[_LOAD].add(self._index, time, values[_LOAD], copied)
-        self._policy.add(self._index, values[_LOAD], self.prediction, self._lead, copied)
+        self._policy.add(values[_LOAD], self.prediction, self._lead, copied)
         memory = values[_MEMORY:]
         self._memory = self._models[_MEMORY].add(self._index, time, memory[0], copied) if memory else None
 
@@ -111,9 +111,8 @@ class DemandForecaster:
         newest = self._time + self._step
         cores, keep_cores = self._policy.levels(lead_seconds, host_cores)
         until = newest + lead * self._step
-        chance = self._policy.chance
         mib, keep_mib = memory_levels(self._memory, mibs, lead, self._risk) if self._memory else (0.0, 0.0)
-        capacity = Capacity(cores, keep_cores, mib, keep_mib, until, chance(cores), chance(keep_cores))
+        capacity = Capacity(cores, keep_cores, mib, keep_mib, until, confidence=0.95, top=self._policy.top)
         cpu, memory = self._bands(self.prediction, newest), self._bands(self._memory, newest) if self._memory else None
         return DemandOutlook(self._count, newest, self.model, self.problem, cpu, memory, times, loads, mibs, capacity)
 

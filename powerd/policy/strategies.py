@@ -90,18 +90,30 @@ class AlwaysOn:
 
 
 def _forecast_reason(situation: Situation, capacity: Capacity) -> Reason:
-    """Names the level that decides: the one to keep while more is on, and otherwise the one to wake for."""
-    cores, confidence = capacity.cores, capacity.confidence
-    if capacity.keep_confidence is not None and situation.usable_cores @ situation.staying >= capacity.keep_cores:
-        cores, confidence = capacity.keep_cores, capacity.keep_confidence
-    cores = _round_up(cores)
-    if situation.load > cores:
-        return Reason("in_use", "{load:n} cores needed now", load=_round_up(situation.load))
+    """States the top of the band, and the level that decides if that would not explain what is done."""
+    on = float(situation.usable_cores @ situation.staying)
+    keeping = on >= capacity.keep_cores
+    if capacity.top is None:
+        if keeping and capacity.keep_confidence is not None:
+            return _at_most(situation, capacity.keep_cores, capacity.until, capacity.keep_confidence)
+        return _at_most(situation, capacity.cores, capacity.until, capacity.confidence)
+    band = _at_most(situation, capacity.top, capacity.until, capacity.confidence)
+    top, host = band.facts["cores"], float(situation.usable_cores.max(initial=0))
+    waking = on < max(situation.load, capacity.cores)
+    level = _round_up(max(situation.load, capacity.cores if waking else capacity.keep_cores))
+    sleeps_below_top = level < top and on - host >= level
+    if abs(level - top) <= host and not sleeps_below_top:
+        return band
+    template = "{band}, {level:n} worth waking for" if waking else "{band}, {level:n} worth keeping"
+    return Reason(band.code, template, band=band, level=level)
+
+
+def _at_most(situation: Situation, cores: float, until: float, confidence: float) -> Reason:
     return Reason(
         "forecast",
         "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
-        cores=cores,
-        until=capacity.until,
+        cores=_round_up(max(situation.load, cores)),
+        until=until,
         confidence=math.floor(20 * confidence) / 20,  # an estimate: down to the nearest 5%
     )
 

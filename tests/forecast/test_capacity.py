@@ -36,11 +36,10 @@ def test_more_risk_keeps_less():
     assert (np.diff(kept) < -1).all()
 
 
-@pytest.mark.parametrize(("level", "claim"), [("cores", "confidence"), ("keep_cores", "keep_confidence")])
-def test_the_stated_chance_is_about_how_often_demand_stays_under_the_level(level, claim):
+def test_demand_stays_under_the_stated_top_for_a_whole_boot_about_as_often_as_is_claimed():
     run = Run(office(8) + noise(8 * 288, 6, seed=1))
-    held = sliding_window_view(run.cpu[1:], 3).max(axis=1) <= run.capacity(level)[:-3]
-    assert run.capacity(claim)[600:-3].mean() == pytest.approx(held[600:].mean(), abs=0.06)
+    held = sliding_window_view(run.cpu[1:], 3).max(axis=1) <= run.capacity("top")[:-3]
+    assert held[600:].mean() == pytest.approx(run.last.capacity.confidence, abs=0.02)
 
 
 def test_with_steps_of_a_second_capacity_falls_within_seconds_of_a_burst():

@@ -231,4 +231,4 @@ def test_bands_are_always_finite_and_in_order(spells, step):
         assert (np.diff(bands, axis=0, prepend=0) >= 0).all()
         assert 0 <= capacity.cores <= capacity.keep_cores < np.inf
         assert 0 <= capacity.memory_mib <= capacity.keep_mib < np.inf
-        assert 0 <= capacity.confidence <= capacity.keep_confidence <= 0.95
+        assert capacity.top == outlook.cpu.high95[:3].max()

@@ -7,6 +7,7 @@ import typer
 
 from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings
 from powerd.cli.output import print_json, print_table
+from powerd.cli.pools import choose_pool
 from powerd.cluster.reasons import printable, size
 from powerd.errors import BadInputError, PowerdError
 from powerd.spelling import suggest
@@ -88,11 +89,7 @@ def _pool(settings: "Settings", pool: str | None) -> str:
     pools = sorted({host.pool for host in settings.hosts if host.uri})
     if not pools:
         raise BadInputError("no host has a `uri`, so there is nowhere to start a VM")
-    if pool is None and len(pools) > 1:
-        raise BadInputError(f"choose a pool with --pool: {', '.join(pools)}")
-    if pool is not None and pool not in pools:
-        raise BadInputError(f"there is no pool of VM hosts named {pool!r}; {suggest(pool, pools)}")
-    return pool or pools[0]
+    return choose_pool(pool, pools, "pool of VM hosts named")
 
 
 def _answer(found: "Finding", woken: bool) -> dict[str, Any]:

@@ -43,5 +43,5 @@ def plan(situation: Situation, plugins: Plugins) -> Plan:
 def _summary(draft: Draft) -> Reason:
     serving = draft.situation.serving
     need, count = draft.need.reason, int(np.count_nonzero(serving))
-    text = "{need}, {cores:n} usable cores on {count:count host} are on"
+    text = "{need}, with {cores:n} usable cores on {count:count host}"
     return Reason(need.code, text, need=need, cores=draft.cores(serving), count=count)

@@ -71,5 +71,6 @@ def _worth_unloading(layout: Layout, shortfall: Floats, rows: Ints, host: int, c
 
 def _earlier_on_host(loads: Floats, homes: Ints) -> Floats:
     """For each column, the sum of those before it that have the same host. `homes` is sorted."""
-    earlier = loads.cumsum(axis=1) - loads
-    return earlier - earlier[:, homes.searchsorted(homes)]
+    earlier: Floats = loads.cumsum(axis=1) - loads
+    earlier -= earlier[:, homes.searchsorted(homes)]
+    return earlier

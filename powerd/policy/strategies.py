@@ -101,7 +101,7 @@ def _forecast_reason(situation: Situation, capacity: Capacity) -> Reason:
     top, host = band.facts["cores"], float(situation.usable_cores.max(initial=0))
     waking = on < max(situation.load, capacity.cores)
     level = _round_up(max(situation.load, capacity.cores if waking else capacity.keep_cores))
-    sleeps_below_top = level < top and on - host >= level
+    sleeps_below_top = level <= on - host < top
     if abs(level - top) <= host and not sleeps_below_top:
         return band
     template = "{band}, {level:n} worth waking for" if waking else "{band}, {level:n} worth keeping"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from powerd.cli.context import AsJson, Overrides, cluster_settings
+from powerd.cli.host_names import named_hosts
 from powerd.cli.output import print_json
 from powerd.cli.sentences import print_lines
 from powerd.cluster.reasons import printable, some_names, span
@@ -43,8 +44,10 @@ def doctor(
     settings = cluster_settings(context, overrides)
     if cycle is None:
         _examine(settings, as_json)
+    elif len(hosts := named_hosts(settings, [cycle])) == 1:
+        _cycle(settings, hosts[0], yes, trust_bmc, as_json)
     else:
-        _cycle(settings, cycle, yes, trust_bmc, as_json)
+        raise BadInputError("--cycle takes one host at a time")
 
 
 def _examine(settings: "Settings", as_json: bool) -> None:

@@ -56,9 +56,9 @@ class HostRecord:
     boot_seconds: tuple[float, ...] = ()
     """Its latest observed boots."""
     wakeable: bool = False
-    """Its power driver answered when last asked or, if that cannot tell, `proved` holds."""
-    proved: bool = False
-    """`doctor --cycle` saw it sleep and wake."""
+    """Its power driver answered when last asked or, if that cannot tell, a cycle has proved it."""
+    proved_with: int = 0
+    """The fingerprint of the `power` section with which `doctor --cycle` saw it sleep and wake, or 0."""
     failures: int = 0
     """Failed wakes since it last came up."""
     setbacks: int = 0

@@ -106,8 +106,9 @@ def _read_database(settings: Settings) -> tuple[Mapping[str, HostRecord], set[st
     """The live daemon's records, and the hosts that a cycle has proved."""
     client = Client.for_settings(settings).in_mode("live")
     records = client.host_records()
-    waiting = {request.host for request in client.requests() if request.kind == "proved" and request.host}
-    return records, waiting | {name for name, record in records.items() if record.proved}
+    proofs: dict[str | None, float] = {name: record.proved_with for name, record in records.items()}
+    proofs |= {news.host: news.facts.get("fingerprint", 0) for news in client.requests() if news.kind == "proved"}
+    return records, {host.name for host in settings.hosts if host.is_proved_by(proofs.get(host.name, 0))}
 
 
 def _check_database_file(settings: Settings) -> Iterator[Finding]:

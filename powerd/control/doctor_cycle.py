@@ -16,9 +16,8 @@ from powerd.control.bmc_identity import bmc_uuids, host_uuids, ownership
 from powerd.control.doctor import recalled_wiring
 from powerd.control.hands import Hands, NotAttemptedError
 from powerd.control.hooks import Hooks
-from powerd.errors import BadInputError, PowerdError, PowerError
+from powerd.errors import BadInputError, PowerdError, PowerError, StoreError
 from powerd.settings.root import Settings
-from powerd.spelling import suggest
 from powerd.store.client import Client
 
 _PAUSE_SLACK = 300.0
@@ -36,19 +35,12 @@ class Cycle:
     """`question` only reads, and raises if the cycle would not be safe. `run` acts in either mode."""
 
     def __init__(self, settings: Settings, name: str, trust_bmc: bool, tell: Callable[[str], None]) -> None:
-        hosts = {host.name: host for host in settings.hosts}
-        if name not in hosts:
-            raise BadInputError(f"there is no host {name!r}; {suggest(name, list(hosts))}")
-        self._settings, self._host, self._name, self._trust_bmc, self._tell = (
-            settings,
-            hosts[name],
-            name,
-            trust_bmc,
-            tell,
-        )
+        self._settings, self._name, self._trust_bmc, self._tell = settings, name, trust_bmc, tell
+        self._host = next(host for host in settings.hosts if host.name == name)
         if self._host.power is None or self._host.always_on:
             why = "is set to always_on" if self._host.power else "has no `power` section"
             raise BadInputError(f"{name} {why}, so it is never switched off")
+        self._fingerprint = self._host.power.fingerprint
         self._poll = min(2.0, max(0.1, self._host.boot_time / 50))
         # Only this host is read, and it is probed often enough to time its boot.
         self._own = settings.for_pool(self._host.pool).model_copy(
@@ -59,6 +51,8 @@ class Cycle:
         self._driver, self._client = wiring.drivers[name], Client.for_settings(settings)
         self._boot_timeout = waits.boot_timeout(self._own, 0, 0.0)
         self._shutdown_timeout = waits.shutdown_timeout(self._own, 0)
+        # Longer than a restart takes, or a host that comes back by itself would seem to have been woken.
+        self._silence = 2 * self._host.shutdown_seconds + self._host.boot_time
         self._starts_off = False
 
     def question(self) -> str:
@@ -96,11 +90,14 @@ class Cycle:
                 if self._starts_off:
                     self._boot(frozenset())
                 proof = self._cycle()
-                facts = {"boot_seconds": proof.boot_seconds}
-                self._client.add_request(Request("proved", time.time(), self._name, facts=facts))
+                self._record({"boot_seconds": proof.boot_seconds, "fingerprint": self._fingerprint})
                 return proof
         finally:
             self._hands.platform.disconnect()
+
+    def _record(self, facts: Mapping[str, float]) -> None:
+        """Without facts, it withdraws any earlier proof."""
+        self._client.add_request(Request("proved", time.time(), self._name, facts=facts))
 
     def _survey(self) -> tuple[Mapping[str, str], bool, str | None]:
         """Every host's UUID; whether this one has work that is no VM, such as serving storage; why it is unreadable."""
@@ -122,6 +119,7 @@ class Cycle:
         try:
             self._hands.sleep(name, proved=True, cut=False)
             shutdown_seconds = self._await_off(began)
+            self._notify("after_sleep")
         except NotAttemptedError as error:
             with suppress(PowerdError):
                 self._hands.platform.open_host(name)
@@ -129,11 +127,15 @@ class Cycle:
         except BaseException:
             self._undo()
             raise
-        self._notify("after_sleep")
-        return Proof(name, shutdown_seconds, self._boot(services))
+        try:
+            return Proof(name, shutdown_seconds, self._boot(services))
+        except PowerdError:
+            with suppress(StoreError):
+                self._record({})
+            raise
 
     def _await_off(self, began: float) -> float | None:
-        name = self._name
+        name, answered_after, fell_silent = self._name, 0.0, False
         while True:
             power, answers, waited = self._power(), self._look().readable[0], time.monotonic() - began
             if power is Power.OFF and answers:
@@ -143,11 +145,19 @@ class Cycle:
                 )
             if power is Power.OFF:
                 return round(waited, 1)
-            if power is Power.UNKNOWN and not answers and waited >= 2 * self._host.shutdown_seconds:
-                return None
-            if waited > self._shutdown_timeout:
+            if power is Power.UNKNOWN and not answers:
+                if not fell_silent:
+                    self._tell(f"{name} is silent; waiting {span(self._silence)} to see that it stays so")
+                fell_silent = True
+                if waited - answered_after >= self._silence:
+                    return None
+            elif waited > self._shutdown_timeout:
                 state = "still answers: check that its power button shuts it down" if answers else "is not seen off"
+                if answers and fell_silent:
+                    state = "is back by itself: check what wakes it, in its firmware and on its network card"
                 raise PowerdError(f"{span(waited)} after the shutdown, {name} {state}")
+            if answers:
+                answered_after = waited
             time.sleep(self._poll)
 
     def _undo(self) -> None:
@@ -199,8 +209,8 @@ class Cycle:
     def _paused(self) -> Iterator[None]:
         """The pause ends by itself if this process dies, and one that the operator had set is put back."""
         before = self._paused_until()
-        longest = 2 * self._boot_timeout + self._shutdown_timeout + 3 * self._settings.interval + _PAUSE_SLACK
-        request = self._pause(max(before, time.time() + longest))
+        longest = 2 * self._boot_timeout + self._shutdown_timeout + self._silence + 3 * self._settings.interval
+        request = self._pause(max(before, time.time() + longest + _PAUSE_SLACK))
         try:
             self._await_daemon(request)
             yield

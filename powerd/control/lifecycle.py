@@ -201,9 +201,10 @@ def set_back(record: HostRecord, sight: Sight, problem: str) -> Step:
 
 def polled(record: HostRecord, sight: Sight, answer: Power | Exception) -> Step:
     """Whether the host could be woken, after its power driver answered or failed to."""
+    host = sight.settings.hosts[sight.row]
     if isinstance(answer, Exception):
         problem = f"its power driver fails ({answer})"
-    elif answer is Power.UNKNOWN and not record.proved and record.state is HostState.ON:
+    elif answer is Power.UNKNOWN and record.state is HostState.ON and not host.is_proved_by(record.proved_with):
         problem = "it has no BMC to ask, and `powerd doctor --cycle` has not yet proved that it wakes"
     elif answer is Power.ON and record.state is HostState.ASLEEP:
         problem = "its BMC says that it is on, but it does not answer"

@@ -57,8 +57,13 @@ def apply_request(request: Request, books: Books, settings: Settings, fleet: Fle
             )
             books.amend(holds=(*(other for other in books.ledger.holds if other.end > now and other != hold), hold))
         case "proved":
-            measured = request.facts.get("boot_seconds")
-            books.edit(rows[0], proved=True, **({"boot_seconds": (measured,)} if measured else {}))
+            measured, fingerprint = request.facts.get("boot_seconds"), int(request.facts.get("fingerprint", 0))
+            books.edit(rows[0], proved_with=fingerprint, **({"boot_seconds": (measured,)} if measured else {}))
+            if not fingerprint:
+                books.edit(rows[0], wakeable=False)  # until its driver is next asked
+            template = "{host} " + ("passed" if fingerprint else "failed") + " `powerd doctor --cycle`"
+            books.notes.append(Note("request", Reason(request.kind, template, host=request.host), request.host))
+            return
         case _:
             return
     template = "{kind} was requested for {whom}" + (", until {until:clock}" if math.isfinite(until) else "")

@@ -79,6 +79,10 @@ class HostSettings(Section):
     def shutdown_seconds(self) -> float:
         return self.boot_time / 2 if self.shutdown_time is None else self.shutdown_time
 
+    def is_proved_by(self, fingerprint: float) -> bool:
+        """Whether a cycle that passed with such a `power` section says anything about the present one."""
+        return self.power is not None and self.power.fingerprint == fingerprint
+
     def usable_mib(self, reported_mib: float) -> float:
         """The memory that VMs may use, given the total that the platform reports."""
         if self.memory_mib is not None:

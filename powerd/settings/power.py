@@ -1,13 +1,17 @@
 """A host's `power` section."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
+from zlib import crc32
 
 from pydantic import BeforeValidator, ConfigDict, SerializeAsAny, ValidationInfo
 
 from powerd import plugins
 from powerd.errors import BadInputError
 from powerd.settings.section import Section
+
+_INCIDENTAL = {"force_off", "timeout", "watts", "password_file", "password_env", "password_credential"}
 
 
 class PowerSettings(Section):
@@ -45,6 +49,12 @@ class PowerSettings(Section):
     def device(self) -> str | None:
         """Names what the driver talks to. Calls to one device take turns."""
         return self.switch
+
+    @property
+    def fingerprint(self) -> int:
+        """Changes with any key that decides how the host sleeps or wakes. Never 0."""
+        keys = self.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
+        return 1 + crc32(json.dumps(keys, sort_keys=True).encode())
 
 
 def _as_its_driver_reads_it(value: Any, info: ValidationInfo) -> Any:

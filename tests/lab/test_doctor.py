@@ -102,7 +102,7 @@ def test_a_cycle_asks_first_pauses_the_host_in_the_daemon_and_measures_the_boot(
     client = Client.for_settings(cluster.settings())
     daemon.wait_until(lambda: not client.requests())
     record = client.host_records()["host3"]
-    assert record.proved
+    assert record.proved_with
     assert record.boot_seconds == (proof["boot_seconds"],)
     assert record.paused_until <= time.time()
     assert "pause was requested for host3" in daemon.log

@@ -8,8 +8,9 @@ import typer
 
 from powerd.cli import trace_options as trace
 from powerd.cli.context import AsJson, Overrides, cluster_settings
-from powerd.cli.history_options import Pool, Since, Until
+from powerd.cli.history_options import Pool, Since, Until, read_period
 from powerd.cli.output import print_facts, print_json
+from powerd.cli.pools import choose_pool
 from powerd.cluster.reasons import quantity, size, span
 from powerd.errors import BadInputError
 from powerd.files.options import TraceColumns
@@ -53,7 +54,6 @@ def import_history(
     as_json: AsJson = False,
 ) -> None:
     """Load past demand from a file or Prometheus, so that forecasts are seasonal from the first day."""
-    from powerd.files.history import choose_pool, read_period
     from powerd.files.importing import Queries, add_history, queried_history
     from powerd.files.traces import read_trace
 

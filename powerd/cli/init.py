@@ -48,10 +48,13 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Write a first configuration. It contacts no host."""
+    from powerd import plugins
     from powerd.files.host_lists import read_hosts
     from powerd.settings.loading import settings_from
     from powerd.settings.starter import starter_text, starter_tree
 
+    if driver.lower() not in (bmc_drivers := sorted(set(plugins.names("power")) - {"wol", "command"})):
+        raise BadInputError(f"--driver must be {' or '.join(bmc_drivers)}; hosts without a BMC are set up in the file")
     path: Path = output or context.obj.config or DEFAULT_CONFIG
     printing = str(path) == "-"
     if not printing and path.exists() and not (force and path.is_file()):

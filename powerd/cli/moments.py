@@ -4,8 +4,8 @@ import re
 from datetime import date, datetime, time, timedelta, tzinfo
 
 from powerd.settings.units import parse_duration
+from powerd.settings.windows import WEEKDAYS, epoch_seconds
 
-_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAYS_AHEAD = {"today": 0, "tomorrow": 1}
 _CLOCK = re.compile(r"(?:([a-z]{3,}|\d{4}-\d\d-\d\d)\s+)?(\d{1,2}):([0-5]\d)(?::([0-5]\d))?")
 _FORMS = "now, +2h, 22:00, 'tomorrow 09:00', 'fri 18:00' or '2027-03-01 14:00'"
@@ -23,12 +23,7 @@ def parse_moment(text: str, now: float, zone: tzinfo, not_before: float) -> floa
         moment = _on_its_day(found, now, zone, not_before) if found else datetime.fromisoformat(words.upper())
     except (ValueError, OverflowError):
         raise ValueError(f"{text!r} is not a time such as {_FORMS}") from None
-    if moment.tzinfo is None:
-        moment = moment.replace(tzinfo=zone)
-        if moment.utcoffset() != moment.replace(fold=1).utcoffset():
-            exact = moment.isoformat(timespec="minutes")
-            raise ValueError(f"the clocks change at {text!r} in {zone}; give the offset too, as in {exact}")
-    return moment.timestamp()
+    return epoch_seconds(moment, zone)
 
 
 def parse_length(text: str) -> float:
@@ -53,6 +48,6 @@ def _on_its_day(found: re.Match[str], now: float, zone: tzinfo, not_before: floa
     first = datetime.combine(datetime.fromtimestamp(not_before, zone), time())
     for midnight in (first + timedelta(ahead) for ahead in range(8)):
         moment = midnight + clock
-        if _WEEKDAYS[midnight.weekday()].startswith(day) and moment.replace(tzinfo=zone).timestamp() >= not_before:
+        if WEEKDAYS[midnight.weekday()].startswith(day) and moment.replace(tzinfo=zone).timestamp() >= not_before:
             return moment
     raise ValueError(found[0])

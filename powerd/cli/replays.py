@@ -25,8 +25,8 @@ def simulated_settings(
     settings: "Settings", fleet: Path | None, pool: str | None, decimal: DecimalMark | None
 ) -> "Settings":
     """Narrowed to one pool. Its hosts are the fleet's, or the configured ones with the sizes that the daemon saw."""
+    from powerd.cli.pools import choose_pool
     from powerd.files.fleets import read_fleet
-    from powerd.files.history import choose_pool
     from powerd.settings.hosts import DEFAULT_POOL
 
     hosts = read_fleet(fleet, decimal) if fleet else None

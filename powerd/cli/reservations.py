@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from powerd.cli.moments import parse_length, parse_moment, show_moment
 from powerd.cli.output import print_json, print_table
+from powerd.cli.pools import choose_pool
 from powerd.cluster.bookings import Booking
 from powerd.cluster.reasons import Reason, printable, quantity, size, some_names
 from powerd.cluster.records import Reservation
@@ -18,7 +19,6 @@ from powerd.reports.daemon import Published, read_published
 from powerd.settings.root import Settings
 from powerd.settings.units import parse_mib
 from powerd.settings.windows import Window
-from powerd.spelling import suggest
 from powerd.store.client import Client
 
 T = TypeVar("T")
@@ -59,15 +59,17 @@ class Desk:
             print("There are no reservations.")
 
     def add(self, wish: Wish) -> None:
-        start = self.start(wish.start)
+        if not self.settings.hosts:
+            raise BadInputError("the configuration lists no hosts")
+        pool, start = choose_pool(wish.pool, self.settings.pool_names), self.start(wish.start)
         window = _parsed("--every", Window.parse, wish.every) if wish.every is not None else None
-        mib = _parsed("--memory", parse_mib, wish.memory) if wish.memory is not None else None
+        mib = _parsed("--memory", _memory, wish.memory) if wish.memory is not None else None
         for option, amount in (("--cores", wish.cores), ("--memory", mib), ("--hosts", wish.hosts)):
             if amount is not None and not 0 < amount < _MOST_AMOUNT:
                 raise BadInputError(f"{option} must be above 0 and below {_MOST_AMOUNT:.0e}")
         label, end = (wish.label or "reservation").strip(), self._end(wish, start)
         booking = Booking(label, start, end, wish.cores or 0.0, mib or 0.0, wish.hosts or 0)
-        reservation = Reservation(self._pool(wish.pool), booking, window.text if window else None)
+        reservation = Reservation(pool, booking, window.text if window else None)
         openings = bookings_between([reservation], start, start + _WEEK, self.settings.zone)
         if not openings:
             raise BadInputError(f"{wish.every!r} never opens between --from and the end")
@@ -134,16 +136,6 @@ class Desk:
             raise BadInputError(f"{option} is more than {_MOST_YEARS} years away")
         return moment
 
-    def _pool(self, name: str | None) -> str:
-        pools = self.settings.pool_names
-        if not pools:
-            raise BadInputError("the configuration lists no hosts")
-        if name is None and len(pools) > 1:
-            raise BadInputError(f"choose a pool with --pool: {', '.join(pools)}")
-        if name is not None and name not in pools:
-            raise BadInputError(f"there is no pool {name!r}; {suggest(name, pools)}")
-        return name or pools[0]
-
     def _shortfall(self, pool: str, bookings: Sequence[Booking]) -> str | None:
         """In what the bookings exceed the whole pool, as far as its size is known."""
         seen = {host.name: host for status in self.published.pools for host in status.hosts}
@@ -202,6 +194,14 @@ def _capacity(booking: Booking) -> str:
     if nodes := booking.named_hosts + booking.workers:
         return some_names(nodes)
     return amounts(booking.cores, booking.memory_mib, booking.whole_hosts).words()
+
+
+def _memory(text: str) -> float:
+    """A bare number is MiB, but a small one was surely meant as GiB."""
+    mib = parse_mib(text)
+    if 0 < mib < 1024 and text.strip()[-1].isdigit():
+        raise ValueError(f"{text!r} needs a unit, as in {text.strip()}G")
+    return mib
 
 
 def _parsed(option: str, parse: Callable[[str], T], text: str) -> T:

@@ -9,8 +9,9 @@ import typer
 
 from powerd.cli import trace_options as options
 from powerd.cli.context import AsJson, Overrides, cluster_settings, optional_settings
-from powerd.cli.history_options import Pool
+from powerd.cli.history_options import Pool, read_period
 from powerd.cli.output import print_json, print_table, progress, writable
+from powerd.cli.pools import choose_pool
 from powerd.cli.replays import FleetFile, simulated_settings
 from powerd.errors import BadInputError, PowerdError
 from powerd.files.options import TraceColumns
@@ -47,7 +48,6 @@ def tune(
     dates: options.Dates = None,
 ) -> None:
     """Replay your history under a range of settings, and print those that save most within your risk."""
-    from powerd.files.history import choose_pool
     from powerd.files.traces import read_trace
     from powerd.simulation import tuning
 
@@ -80,7 +80,6 @@ def _history(settings: "Settings", pool: str, since: str) -> "TotalsTrace":
     import numpy as np
 
     from powerd.files.demand import TotalsTrace
-    from powerd.files.history import read_period
     from powerd.store.client import Client
 
     now = time.time()

@@ -68,12 +68,12 @@ def wake(
 
 
 def _end_of(hold: str | None) -> float | None:
-    from powerd.settings.units import parse_duration
+    from powerd.cli.moments import parse_length
 
     if hold is None:
         return None
     try:
-        return time.time() + parse_duration(hold)
+        return time.time() + parse_length(hold)
     except ValueError as error:
         raise BadInputError(f"--hold: {error}") from None
 

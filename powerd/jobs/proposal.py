@@ -7,6 +7,7 @@ from typing import cast
 
 from powerd.cluster.bookings import Booking
 from powerd.cluster.records import Reservation
+from powerd.errors import BadInputError
 from powerd.jobs.model import Node, Running, Schedule, Slot
 from powerd.jobs.planner import plan_tasks
 from powerd.jobs.site import Machine, Site
@@ -14,6 +15,7 @@ from powerd.jobs.urgent import plan_urgent
 from powerd.jobs.workflow import Workflow, tasks_of
 from powerd.settings.jobs import Heuristic, UrgentHeuristic
 from powerd.settings.root import Settings
+from powerd.settings.windows import epoch_seconds
 
 # After this many plans that ran into a later booking, each further one looks twice as far ahead.
 _CAREFUL_ROUNDS = 8
@@ -67,7 +69,10 @@ def _schedule(
     tasks = tasks_of(workflow, resources, settings.jobs.latency)
     if (urgent := workflow.urgent) is None:
         return plan_tasks(tasks, nodes, cast(Heuristic, heuristic))
-    since = urgent.since.replace(tzinfo=urgent.since.tzinfo or settings.zone).timestamp() if urgent.since else start
+    try:
+        since = epoch_seconds(urgent.since, settings.zone) if urgent.since else start
+    except ValueError as error:
+        raise BadInputError(f"urgent.since: {error}") from None
     return plan_urgent(tasks, nodes, urgent.earliest, urgent.deadline, cast(UrgentHeuristic, heuristic), start - since)
 
 

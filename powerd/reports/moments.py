@@ -6,6 +6,7 @@ from datetime import date, datetime, timedelta, tzinfo
 
 from powerd.errors import BadInputError
 from powerd.settings.units import parse_duration
+from powerd.settings.windows import epoch_seconds
 
 _CLOCK = r"(\d{1,2}):(\d\d)(?::(\d\d))?"
 _EXAMPLES = "write 2026-01-31 14:05, 2026-01-31, 14:05, yesterday 14:05 or 2h ago"
@@ -53,11 +54,10 @@ def _parse(text: str, zone: tzinfo, now: float, day_ends: bool) -> float:
     if not re.match(rf"\d{{4}}-\d\d-\d\d[ t]{_CLOCK}", text):
         raise ValueError(text)
     moment = datetime.fromisoformat(re.sub(r" (\d):", r" 0\1:", text).upper().replace(" UTC", "Z"))
-    if moment.tzinfo is None:
-        moment = moment.replace(tzinfo=zone)
-        if moment.utcoffset() != moment.replace(fold=1).utcoffset():
-            raise BadInputError(f"the clocks changed around {text}; add its offset, as in {moment.isoformat()}")
-    return moment.timestamp()
+    try:
+        return epoch_seconds(moment, zone)
+    except ValueError as error:
+        raise BadInputError(str(error)) from None
 
 
 def _calendar_edge(text: str, zone: tzinfo, end: bool) -> float:

@@ -1,4 +1,4 @@
-"""Weekly time windows, such as `mon-fri 08:00-18:00`."""
+"""Wall-clock time, and weekly windows of it such as `mon-fri 08:00-18:00`."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
-_DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _FORM = re.compile(r"(?:([a-z][a-z, -]*?)\s+)?(\d{1,2}):([0-5]\d)\s*-\s*(\d{1,2}):([0-5]\d)")
 _DAY_MINUTES = 24 * 60
 
@@ -45,6 +45,16 @@ class Window:
         return opens.astimezone(UTC).timestamp(), (opens + timedelta(minutes=self.minutes)).timestamp()
 
 
+def epoch_seconds(moment: datetime, zone: tzinfo) -> float:
+    """A time without an offset is in `zone`. Raises ValueError if the clocks there skip or repeat it."""
+    if moment.tzinfo is None:
+        moment = moment.replace(tzinfo=zone)
+        if moment.utcoffset() != moment.replace(fold=1).utcoffset():
+            exact = moment.isoformat(timespec="minutes")
+            raise ValueError(f"the clocks change at {moment:%F %R} in {zone}; give the offset too, as in {exact}")
+    return moment.timestamp()
+
+
 def _weekdays(text: str) -> frozenset[int]:
     if text == "daily":
         return frozenset(range(7))
@@ -57,7 +67,7 @@ def _weekdays(text: str) -> frozenset[int]:
 
 
 def _weekday(name: str) -> int:
-    for number, day in enumerate(_DAYS):
+    for number, day in enumerate(WEEKDAYS):
         if len(name) >= 3 and day.startswith(name):
             return number
     raise ValueError(f"{name!r} is not a weekday such as mon or friday")

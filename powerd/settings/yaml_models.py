@@ -63,7 +63,7 @@ class Document:
         except ValidationError as failure:
             errors = failure.errors(include_url=False)
         # pydantic also calls a list too short if its entries were wrong.
-        parents = {error["loc"][:-1] for error in errors}
+        parents = {error["loc"][:end] for error in errors for end in range(len(error["loc"]))}
         for error in errors:
             if error["type"] != "too_short" or error["loc"] not in parents:
                 self.complain(error["loc"], _wording(error))

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from powerd.cli.history_options import read_period
+from powerd.cli.pools import choose_pool
 from powerd.cluster.records import Sample
 from powerd.errors import BadInputError
-from powerd.files.history import choose_pool, read_period
 from powerd.files.importing import add_history
 from powerd.files.resampling import resample
 from powerd.files.traces import TotalsTrace, read_trace
@@ -108,7 +109,8 @@ def test_a_forecast_that_follows_vcpus_needs_them(settings):
 def test_the_pool_and_the_period_must_be_clear(settings):
     assert choose_pool(None, ["kvm"]) == "kvm"
     assert read_period("1d", "2024-03-14T10:00", START + 60, settings.zone) == (START + 60 - 86400, START)
-    for asked, message in ((None, "name one of kvm, gpu with --pool"), ("gpus", "nearest valid name is 'gpu'")):
+    assert read_period("2024-03-13", "2024-03-13", START, settings.zone) == (START - 34 * 3600, START - 10 * 3600)
+    for asked, message in ((None, "choose a pool with --pool: kvm, gpu"), ("gpus", "nearest valid name is 'gpu'")):
         with pytest.raises(BadInputError, match=message):
             choose_pool(asked, ["kvm", "gpu"])
     for since, until in (("30", None), ("01/02/2024", None), ("2024-13-01", None), ("1d", "2d")):

@@ -137,3 +137,8 @@ def test_a_workflow_is_named_after_its_file(read):
 def test_a_mistake_in_the_file_is_reported_with_its_line(read, old, new, words):
     with pytest.raises(BadInputError, match=words):
         read(FILE.replace(old, new))
+
+
+def test_a_list_whose_only_entry_is_wrong_is_not_also_called_empty(read):
+    with pytest.raises(BadInputError, match=r"a1: must be a finite number$"):
+        read(FILE.replace("a1: 2", "a1: nan"))

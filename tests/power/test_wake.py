@@ -104,7 +104,13 @@ def test_a_host_that_fails_stops_no_other(room, wake):
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
-    [([], "--all"), (["kvm1", "--all"], "--all"), (["kvm1", "kvn3"], "'kvm3'"), (["kvm1", "--hold", "soon"], "1h30m")],
+    [
+        ([], "--all"),
+        (["kvm1", "--all"], "--all"),
+        (["kvm1", "kvn3"], "'kvm3'"),
+        (["kvm1", "--hold", "soon"], "1h30m"),
+        (["kvm1", "--hold", "2"], "needs a unit"),
+    ],
 )
 def test_bad_arguments_wake_nothing(room, wake, arguments, advice):
     assert advice in wake(*arguments, status=2).stderr

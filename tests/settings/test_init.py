@@ -87,3 +87,8 @@ def test_a_mistake_in_the_spreadsheet_is_named_with_its_line(init, tmp_path):
 
 def test_a_password_in_a_uri_is_refused(init):
     assert "hunter2" not in init("qemu+ssh://root:hunter2@a/system", "--migrate", status=2).stderr
+
+
+@pytest.mark.parametrize("driver", ["redfsh", "wol"])
+def test_a_driver_that_is_not_for_bmcs_is_refused(init, driver):
+    assert "ipmi or redfish" in init("qemu+ssh://a/system", "--migrate", "--driver", driver, status=2).stderr

@@ -40,18 +40,19 @@ def book_workflow(
     """Books all of the tasks, or none."""
     writable(plot, path)
     workflow, settings = _chosen(read_workflow(path), label, heuristic), desk.settings
-    stored = desk.client.reservations(desk.now)
-    replaced = {r.id for r in stored if replace and r.id and is_task(r) and is_named(r, str(workflow.name))}
-    booked = [reservation.booking for reservation in stored if reservation.id not in replaced]
-    proposal = propose(workflow, _site(desk), booked, settings, desk.start(start))
-    if plot and proposal.schedule.slots:
-        from powerd.cli.gantt_picture import draw_gantt
+    site, opening = _site(desk), desk.start(start)
+    added: list[Reservation] | None = None
+    while added is None:  # someone else has booked meanwhile, so the plan is made again around that
+        stored = desk.client.reservations(desk.now)
+        replaced = {r.id for r in stored if replace and r.id and is_task(r) and is_named(r, str(workflow.name))}
+        booked = [reservation.booking for reservation in stored if reservation.id not in replaced]
+        proposal = propose(workflow, site, booked, settings, opening)
+        if plot and proposal.schedule.slots:
+            from powerd.cli.gantt_picture import draw_gantt
 
-        draw_gantt(plot, str(workflow.name), proposal, settings.zone)
-    unplanned, added = proposal.schedule.unplanned, []
-    if not preview and not unplanned:
-        added = desk.client.add_reservations(proposal.reservations)
-        desk.client.cancel_reservations(replaced)
+            draw_gantt(plot, str(workflow.name), proposal, settings.zone)
+        unplanned, seen = proposal.schedule.unplanned, {reservation.id for reservation in stored}
+        added = [] if preview or unplanned else desk.client.rebook(proposal.reservations, replaced, seen, desk.now)
     if desk.as_json:
         print_json(_as_json(workflow, proposal, added))
     elif proposal.schedule.slots:

@@ -1,13 +1,13 @@
 """The database as commands and the dashboard use it."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
-from sqlalchemy import Connection, Executable, Table, delete, func, insert, select
+from sqlalchemy import Connection, Executable, Table, delete, func, insert, select, text
 
 from powerd.cluster.records import Request, Reservation, Sample
 from powerd.cluster.status import PoolStatus, VmStatus
@@ -79,20 +79,26 @@ class Client(Archive):
 
     def add_reservations(self, reservations: Iterable[Reservation]) -> list[Reservation]:
         """All or none. Returns them with their ids."""
-        added = []
         with self._writing() as connection:
-            for new in reservations:
-                row = {"pool": new.pool, "ends": new.booking.end, "body": encode(Reservation, new)}
-                added.append(replace(new, id=_insert(connection, tables.reservations, row)))
-        return added
+            return _reserve(connection, reservations)
 
     def cancel_reservations(self, ids: Iterable[int]) -> list[int]:
         """Returns those of the ids that existed."""
-        statement = delete(tables.reservations).where(
-            tables.reservations.c.id.in_(i for i in ids if 0 < i <= _LARGEST_ID)
-        )
         with self._writing() as connection:
-            return sorted(connection.scalars(statement.returning(tables.reservations.c.id)))
+            return _cancel(connection, ids)
+
+    def rebook(
+        self, new: Iterable[Reservation], replaced: Iterable[int], seen: Set[int | None], now: float
+    ) -> list[Reservation] | None:
+        """Adds and cancels at once, if `reservations(now)` still gives no ids but those `seen`. Otherwise None."""
+        columns = tables.reservations.c
+        with self._writing() as connection:
+            if self._address.file is None:  # SQLite lets only one write at a time anyway
+                connection.execute(text("LOCK TABLE reservations IN EXCLUSIVE MODE"))
+            if not set(connection.scalars(select(columns.id).where(columns.ends > now))) <= seen:
+                return None
+            _cancel(connection, replaced)
+            return _reserve(connection, new)
 
     def import_samples(self, pool: str, samples: Iterable[Sample]) -> int:
         """Adds, all or none, those at times that have no sample yet, and says how many that was."""
@@ -143,6 +149,19 @@ class Client(Archive):
                 if time.monotonic() > patience:
                     raise StoreError(f"an older powerd is running on {self._address}; restart it to finish the upgrade")
                 time.sleep(0.1)
+
+
+def _reserve(connection: Connection, reservations: Iterable[Reservation]) -> list[Reservation]:
+    added = []
+    for new in reservations:
+        row = {"pool": new.pool, "ends": new.booking.end, "body": encode(Reservation, new)}
+        added.append(replace(new, id=_insert(connection, tables.reservations, row)))
+    return added
+
+
+def _cancel(connection: Connection, ids: Iterable[int]) -> list[int]:
+    statement = delete(tables.reservations).where(tables.reservations.c.id.in_(i for i in ids if 0 < i <= _LARGEST_ID))
+    return sorted(connection.scalars(statement.returning(tables.reservations.c.id)))
 
 
 def _insert(connection: Connection, table: Table, row: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from typer.testing import CliRunner
 
+from powerd.cli import workflow_plans
 from powerd.cli.main import app
 from powerd.cli.moments import parse_moment
 from powerd.cluster.ports import TickRecord
@@ -123,6 +124,7 @@ def test_reservations_that_together_exceed_the_pool_get_a_note(cluster):
         ("--memory 1T --for 1h", "has 192 GiB"),
         ("--hosts 4 --for 1h", "has 3 hosts"),
         ("--memory lots --for 1h", "--memory: 'lots' is not a size"),
+        ("--memory 64 --for 1h", "needs a unit, as in 64G"),
         ("--cores 1 --for 2", "needs a unit"),
         ("--cores 1 --for 0s", "must end after it starts"),
         ("--cores 1 --for 999w", "more than 10 years"),
@@ -269,3 +271,24 @@ def test_tasks_are_planned_on_workers_with_their_boot_time(cluster):
 def test_a_misspelt_name_in_the_jobs_section_is_refused(cluster):
     with pytest.raises(BadInputError, match=r"jobs\.performance: nothing is called 'kvm9'"):
         cluster.plan(CHAIN, "--set", "jobs.performance.kvm9=2")
+
+
+def test_a_workflow_is_planned_again_if_another_is_booked_meanwhile(cluster, monkeypatch):
+    cluster.publish("on", "on", "on")
+    everything, propose = "tasks: [{name: all, time: 1h, nodes: 3}]", workflow_plans.propose
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        cluster.plan(everything, name="quick")
+        return propose(*arguments)
+
+    monkeypatch.setattr(workflow_plans, "propose", overtaken)
+    cluster.plan(everything, name="slow")
+    quick, slow = cluster.stored()
+    assert (quick["label"], slow["label"]) == ("quick/all", "slow/all")
+    assert slow["start"] == pytest.approx(quick["end"], abs=0.01, rel=0)
+
+
+def test_an_urgent_window_cannot_count_from_a_time_that_the_clocks_repeat(cluster):
+    with pytest.raises(BadInputError, match=r"urgent\.since: the clocks change"):
+        cluster.plan("urgent: {deadline: 1h, since: 2026-10-25 02:30}\n" + CHAIN)

@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -141,6 +142,14 @@ def test_reservations_are_listed_until_they_end_or_are_cancelled(url, daemon):
     assert store.reservations(START + HOUR) == [weekly]
     assert client.cancel_reservations([weekly.id, 99, 2**40, 10**30]) == [weekly.id]
     assert store.reservations(START) == [once]
+
+
+def test_of_those_who_rebook_on_the_same_knowledge_only_one_succeeds(url):
+    client, task = Client(url, "live"), Reservation("default", Booking("task", START, START + HOUR, cores=8))
+    (old,) = client.add_reservations([task])
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(lambda _: client.rebook([task], [old.id], {old.id}, START), range(4)))
+    assert [answer for answer in answers if answer is not None] == [client.reservations(START)]
 
 
 def test_importing_twice_changes_nothing_and_never_overwrites(url):

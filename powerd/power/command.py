@@ -125,7 +125,7 @@ class Command:
             finished = run_program(arguments, settings.timeout, variables)
         except TransientError as error:
             raise failure(f"the {key} command of {self._name} failed: {error}") from None
-        if finished.status:
+        if finished.status and not (key == "shutdown" and finished.lost_its_host):
             raise failure(f"the {key} command of {self._name} failed: {masked(finished.complaint, password)[:200]}")
         return finished.output.strip()
 

@@ -51,6 +51,14 @@ class _CipherError(PowerError):
     pass
 
 
+class _NoSessionError(TransientError):
+    """The BMC is out of sessions, or says so about a cipher suite that it lacks."""
+
+
+class _RefusalError(PowerError):
+    """It answered the command with a completion code that means nothing more to powerd."""
+
+
 class Ipmi:
     settings_model = IpmiSettings
 
@@ -90,18 +98,22 @@ class Ipmi:
         try:
             guid = bytes.fromhex(self._ask("raw", "0x06", "0x37"))
             readings = (UUID(bytes=guid[::-1]), UUID(bytes_le=guid), UUID(bytes=guid))
-        except (UnsupportedError, ValueError):
+        except (UnsupportedError, _RefusalError, ValueError):
             return frozenset()
         return frozenset(map(str, readings)) if len(set(guid)) > 1 else frozenset()
 
     def _ask(self, *command: str) -> str:
         try:
             return self._run(self._cipher, command)
-        except _CipherError:
+        except (_CipherError, _NoSessionError) as error:
             if self._settings.cipher:
                 raise
+            first = error
         other = 3 if self._cipher == 17 else 17
-        answer = self._run(other, command)
+        try:
+            answer = self._run(other, command)
+        except _CipherError:
+            raise first from None
         self._cipher = other
         return answer
 
@@ -138,12 +150,13 @@ class Ipmi:
             return TransientError(f"{bmc} cannot be found: its name does not resolve")
         no_session = "unable to establish" in last
         if no_session and _BUSY.search(everything):
-            return TransientError(f"{bmc} has no session free")
+            return _NoSessionError(f"{bmc} has no session free")
         if no_session and _BAD_ROLE.search(everything):
             return PowerError(f"{bmc} does not let this account log in as {settings.privilege}; raise its privilege")
         if no_session or _SILENT.search(last):
             return TransientError(f"{bmc} does not answer; check its address, and that IPMI over LAN is enabled")
         if "insufficient privilege" in last:
             return UnsupportedError(f"{bmc} wants more than {settings.privilege}; set `privilege: administrator`")
-        kind = TransientError if _BUSY.search(last) else UnsupportedError if _UNSUPPORTED.search(last) else PowerError
+        other = _RefusalError if "rsp=0x" in last else PowerError
+        kind = TransientError if _BUSY.search(last) else UnsupportedError if _UNSUPPORTED.search(last) else other
         return kind(f"{bmc} failed: {finished.complaint}")

@@ -1,6 +1,7 @@
 """Runs the programs that drivers depend on."""
 
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 
 from powerd.errors import PowerError
 from powerd.power.errors import TransientError
+
+_WENT_DOWN = re.compile(r"Connection to \S+ closed by remote host|Timeout, server \S+ not responding")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class Finished:
         """The last thing that it said."""
         lines = (self.errors.strip() or self.output.strip()).splitlines()
         return lines[-1].strip() if lines else f"exit status {self.status}"
+
+    @property
+    def lost_its_host(self) -> bool:
+        """SSH had logged in, and then the host went away: a shutdown may well end so."""
+        return bool(_WENT_DOWN.search(self.errors))
 
 
 def run_program(arguments: Sequence[str], timeout: float, variables: Mapping[str, str]) -> Finished:

@@ -19,7 +19,6 @@ from powerd.settings.units import Seconds
 
 _COPIES = 3  # nothing acknowledges a packet
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=3", "ServerAliveCountMax=2")
-_WENT_DOWN = re.compile(r"Connection to \S+ closed by remote host|Timeout, server \S+ not responding")
 _LIBVIRT_TARGETS = {"suspend": "mem", "hibernate": "disk"}
 
 
@@ -104,7 +103,7 @@ class WakeOnLan:
             finished = run_program(arguments, self._settings.timeout, {"LC_ALL": "C"})
         except TransientError as error:  # it may be asleep by now, and a second try could only fail
             raise PowerError(str(error)) from None
-        if finished.status and not _WENT_DOWN.search(finished.errors):
+        if finished.status and not finished.lost_its_host:
             raise PowerError(f"{arguments[0]} could not put {self._host.name} to sleep: {finished.complaint}")
 
     def cut_power(self) -> None:

@@ -66,3 +66,11 @@ def test_a_program_that_hangs_is_killed_with_its_children(tmp_path):
 def test_a_missing_program_is_named():
     with pytest.raises(PowerError, match="cannot run no-such-pdu"):
         gateway(BASE | {"on": ["no-such-pdu"]}).power_on()
+
+
+def test_only_a_shutdown_may_end_with_ssh_losing_its_host():
+    dropped = ["sh", "-c", "echo 'Connection to kvm1 closed by remote host.' >&2; exit 255"]
+    switch = gateway(BASE | {"on": dropped, "shutdown": dropped})
+    switch.shut_down()
+    with pytest.raises(PowerError, match="closed by remote host"):
+        switch.power_on()

@@ -66,7 +66,23 @@ def test_ipmitools_complaints_are_told_apart(rig, tmp_path, monkeypatch, said, k
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(PowerError, match=advice) as error:
         gateway(rig.power).status()
-    assert type(error.value) is kind
+    kinds = (LoginError, TransientError, UnsupportedError, PowerError)
+    assert next(known for known in kinds if isinstance(error.value, known)) is kind
+
+
+@pytest.mark.parametrize("complaint", ["no matching cipher suite", "insufficient resources for session"])
+def test_suite_3_is_tried_however_the_bmc_refuses_17(rig, tmp_path, monkeypatch, complaint):
+    refuse = f"echo 'Error in open session response message : {complaint}\n{NO_SESSION}' >&2; exit 1"
+    script(tmp_path / "ipmitool", f'case "$*" in *"-C 17"*) {refuse};; esac; echo Chassis Power is on')
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert gateway(rig.power | {"cipher": None}).status() is Power.ON
+
+
+def test_a_bmc_that_will_not_tell_its_uuid_is_still_of_use(rig, tmp_path, monkeypatch):
+    said = "Unable to send RAW command (channel=0x0 netfn=0x6 lun=0x0 cmd=0x37 rsp=0xff): Unspecified error"
+    script(tmp_path / "ipmitool", f"echo '{said}' >&2; exit 1")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert gateway(rig.power).system_uuids() == frozenset()
 
 
 def test_the_system_uuid_is_among_those_read(rig):

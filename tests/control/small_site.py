@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from powerd.cluster.records import Sample
+from powerd.store.client import Client
 from tests.lab.daemon import Daemon
 
 PASSWORD = "hunter2-of-the-site"
@@ -117,6 +119,14 @@ class Supervisor:
     def await_beats(self, daemon, count):
         enough = self.beats + count
         daemon.wait_until(lambda: self.beats >= enough)
+
+
+def add_history(database):
+    """Ten idle samples, so that a daemon need not warm up."""
+    now = int(time.time())
+    Client(f"sqlite:///{database}", "live").import_samples(
+        "default", [Sample(now - n, 0, 0, 0) for n in range(10, 0, -1)]
+    )
 
 
 def await_ticks(daemon, count):

@@ -6,7 +6,10 @@ import subprocess
 import sys
 import time
 
-from tests.control.small_site import PASSWORD, Supervisor, await_ticks, site  # noqa: F401
+from powerd.control.systemd import report_tick
+from powerd.control.unit_checks import against_settings
+from powerd.settings.loading import load_settings
+from tests.control.small_site import PASSWORD, Supervisor, add_history, await_ticks, site  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -64,6 +67,7 @@ def test_only_a_completed_tick_feeds_the_watchdog_and_ticks_never_overlap(site):
 
 
 def test_a_reload_takes_good_settings_and_survives_bad_ones(site):
+    add_history(site.database)
     site.configure(mode="dry-run", log={"format": "json"})
     daemon = site.run()
     await_ticks(daemon, 1)
@@ -98,6 +102,7 @@ def test_a_reload_takes_good_settings_and_survives_bad_ones(site):
 
 def test_stopping_or_going_back_to_dry_run_leaves_hosts_asleep_and_says_how_to_wake_them(site):
     advice = "left asleep: spare. Wake them with `powerd wake --all`, or one with `powerd wake spare`"
+    add_history(site.database)
     daemon = site.run()
     daemon.wait_until(lambda: site.commands)
     assert daemon.stop() == 0
@@ -141,10 +146,19 @@ def test_ticks_go_on_when_the_clock_is_set_back_or_decades_ahead(site):
     assert site.commands == []
 
 
+def test_a_long_status_does_not_cost_the_watchdog_its_message(monkeypatch):
+    systemd = Supervisor()
+    for name, value in systemd.environment.items():
+        monkeypatch.setenv(name, value)
+    report_tick("STOPPING=1\n\N{ELECTRIC PLUG}" * 1000, interval=600)
+    assert systemd.heard[:-1] == ["WATCHDOG=1", "WATCHDOG_USEC=1800000000"]
+    assert len("\n".join(systemd.heard).encode()) < 4096
+
+
 def test_the_rescue_holds_back_in_dry_run_and_beside_a_daemon_that_leads(site):
-    def objection():
-        command = [sys.executable, "-m", "powerd.control.unit_checks", "rescue"]
-        environment = site.environment | {"POWERD_CONFIG": str(site.config)}
+    def objection(check="rescue"):
+        command = [sys.executable, "-m", "powerd.control.unit_checks", check]
+        environment = site.environment | {"POWERD_CONFIG": str(site.config), "STATE_DIRECTORY": str(site.folder)}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == bool(done.stderr)
         return done.stderr
@@ -156,4 +170,24 @@ def test_the_rescue_holds_back_in_dry_run_and_beside_a_daemon_that_leads(site):
     site.database.write_text("damaged")
     assert not objection()
     site.configure(mode="dry-run")
+    assert not objection("settings")
+    site.configure(mood="live")
     assert "dry-run" in objection()
+
+
+def test_the_last_good_settings_hold_all_that_a_wake_needs(tmp_path):
+    config, kept = tmp_path / "etc/config.yaml", tmp_path / "last-good.yaml"
+    config.parent.mkdir()
+    config.write_text("""
+        database: sqlite:///powerd.db
+        quiet_windows: [mon-fri 08:00-18:00]
+        pools: {batch: {platform: slurm, policy: {min_on: 5m}}}
+        hosts:
+          - {name: "a[1-2]", rack: r1, power: {driver: ipmi, address: "{name}-bmc", username: x, password_file: pw}}
+          - {name: b, pool: batch, power: {driver: redfish, address: "https://b:8443", username: x, password_env: B}}
+          - {name: c, uri: "qemu+ssh://c/system", power: {driver: wol, mac: "52:54:00:12:34:56", address: 127.0.0.1}}
+          - {name: d, watts: [90, 200], power: {driver: command, on: [bin/pdu, "on"], shutdown: [halt-it, "010"]}}
+    """)
+    assert against_settings(config, kept) is None
+    original, copy = load_settings(config), load_settings(kept)
+    assert (copy.database, copy.pools, copy.hosts) == (original.database, original.pools, original.hosts)

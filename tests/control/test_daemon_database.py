@@ -12,7 +12,7 @@ import pytest
 from powerd.cluster.records import Request
 from powerd.store.client import Client
 from tests.control import small_site
-from tests.control.small_site import await_ticks, site  # noqa: F401
+from tests.control.small_site import add_history, await_ticks, site  # noqa: F401
 from tests.lab import postgres as server
 from tests.lab.postgres import postgres, postgres_url  # noqa: F401
 
@@ -59,11 +59,11 @@ def full(_, daemon):
 def test_a_failing_database_stops_power_offs_and_still_allows_wakes(site, trouble):
     # `spare` is due to sleep once its pause ends. `cold` must be on, so it is due to wake once its own does.
     site.configure(hosts=[{"name": "warm", "always_on": True}, {"name": "spare"}, {"name": "cold", "always_on": True}])
+    add_history(site.database)
     client = Client(f"sqlite:///{site.database}", "live")
     client.add_requests([Request("pause", time.time(), host) for host in ("spare", "cold")])
     daemon = site.run()
     daemon.wait_for_line("someone else switched cold off")
-    daemon.wait_for_line(r"no change(?!.*warming up).*\n")
     now = time.time()
     client.add_requests(
         [Request("resume", now, "cold"), *(Request("pause", now, host, now + 4) for host in ("spare", "cold"))]
@@ -71,7 +71,7 @@ def test_a_failing_database_stops_power_offs_and_still_allows_wakes(site, troubl
     daemon.wait_for_line("resume was requested")
     with trouble(site, daemon):
         daemon.wait_for_line("cold is ready")
-        await_ticks(daemon, 2)
+        await_ticks(daemon, 1)
         assert site.commands == ["on cold"]
         assert "only wakes go ahead while the database fails" in daemon.log
     daemon.wait_until(lambda: site.commands == ["on cold", "shutdown spare"])

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.control.small_site import Supervisor, await_ticks
+from tests.control.small_site import Supervisor, add_history, await_ticks
 from tests.lab.fixtures import HOSTS, lab  # noqa: F401
 
 # ruff: noqa: F811
@@ -19,7 +19,12 @@ pytestmark = pytest.mark.lab
 
 
 def only_sleeping(*hosts, **changes):
-    return {f"hosts.{host}.always_on": True for host in HOSTS if host not in hosts} | changes
+    return {f"hosts.{host}.always_on": True for host in HOSTS if host not in hosts} | {"policy.min_on": 1} | changes
+
+
+@pytest.fixture(autouse=True)
+def _warmed_up(lab):
+    add_history(lab.scratch / "powerd.db")
 
 
 @pytest.fixture
@@ -80,7 +85,6 @@ def test_a_host_with_a_dead_bmc_or_a_wrong_password_stays_on_until_that_is_mende
     daemon = lab.run(only_sleeping("host2", "host3", **changes), environment={"WRONG": "open-sesame"})
     daemon.wait_for_line("host3 cannot be relied on to wake.*password")
     daemon.wait_for_line("host2 cannot be relied on to wake.*answer")
-    daemon.wait_for_line(r"no change(?!.*warming up).*\n")
     await_ticks(daemon, 2)
     assert lab.power_log() == []
 
@@ -166,7 +170,7 @@ def test_an_operator_pauses_resumes_switches_a_host_off_and_holds_the_rest_on_fo
     daemon.wait_for_line("paused until")
     lab.switch("host2", on=False)
     daemon.wait_for_line("someone else switched host2 off")
-    await_ticks(daemon, 12)
+    await_ticks(daemon, 4)
     assert lab.power_log() == []
 
     command("resume", "--wait")

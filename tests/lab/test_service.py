@@ -88,9 +88,18 @@ def test_under_systemd_it_starts_reloads_is_restarted_and_is_rescued_only_when_i
     machine.wait_until(lambda: machine.show("ActiveState") == "active")
     assert commands() == ["shutdown spare"]
 
-    while machine.show("ActiveState") != "failed":
-        machine.run("systemctl", "kill", "--signal=KILL", "powerd", status=None)
-        machine.wait_until(lambda: machine.show("SubState") in ("start", "running", "failed"))
-    machine.wait_until(lambda: "spare: powered on" in machine.log("powerd-rescue"))
-    assert commands() == ["shutdown spare", "on spare"], "cold was off before powerd came"
+    def await_rescue(count):
+        machine.wait_until(lambda: machine.log("powerd-rescue").count("spare: powered on") == count)
+        machine.wait_until(lambda: machine.show("ActiveState", "powerd-rescue") == "inactive")
+        assert machine.show("ActiveState") == "failed"
+        assert commands() == ["shutdown spare"] + ["on spare"] * count, "cold was off before powerd came"
+
+    configure(mood="live")
+    machine.run("systemctl", "kill", "--signal=KILL", "powerd")
+    await_rescue(1)
+    # And with a file that loads. The database still has the host as asleep.
+    configure()
+    machine.path(f"{HOME}/spare.on").unlink()
+    machine.run("systemctl", "start", "powerd-rescue")
+    await_rescue(2)
     assert PASSWORD not in machine.log() + machine.log("powerd-rescue")

@@ -66,6 +66,7 @@ def test_constraints_are_read_from_left_to_right(constraint, met):
         ("mixed+planned", "", {"up"}),
         ("idle+not_responding", "", set()),
         ("idle+powering_down", "", set()),
+        ("idle+drain+power_down", "powerd: asleep", set()),
         ("idle+powered_down", "powerd: asleep", {"resting"}),
         ("idle+drain+powered_down", "bad disk", {"resting", "closed"}),
         ("allocated+not_responding+powering_up", "", {"waking"}),

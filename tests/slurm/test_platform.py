@@ -1,5 +1,6 @@
 """The platform against a real slurmctld."""
 
+import sys
 import time
 
 import pytest
@@ -76,6 +77,13 @@ def test_a_sleeping_node_never_looks_failed_and_comes_back_when_woken_at_once(sl
     wait_for(lambda: look(platform).hosts.readable[0], "the node to answer")
     platform.open_host("n1")
     assert slurm.state("n1") == "idle"
+
+
+def test_doctor_cycles_a_node_that_goes_down_faster_than_slurm_notices(slurm):
+    doctor = ["-m", "powerd", "--config", slurm.config, "doctor", "--cycle", "n2", "--yes", "--trust-bmc"]
+    slurm.run(sys.executable, *doctor)
+    assert [node for node, _ in slurm.switched("off") + slurm.switched("on")] == ["n2", "n2"]
+    assert slurm.state("n2") == "idle"
 
 
 def test_a_sleeping_node_that_someone_switches_on_is_returned_to_service(slurm):
@@ -178,7 +186,6 @@ def test_slurms_programs_switch_nodes_for_a_job_one_at_a_time_without_the_daemon
 def test_a_node_that_cannot_be_powered_on_is_set_down_and_can_be_tried_again(slurm):
     platform = slurm.platform()
     put_to_sleep(slurm, platform, "n1")
-    wait_for(lambda: "power_down" not in slurm.state("n1"), "Slurm to take the node over")
     (slurm.folder / "n1.broken").touch()
     platform.before_wake("n1")
     wait_for(lambda: slurm.reason("n1") == "powerd: could not be powered on", "the failure")

@@ -57,7 +57,12 @@ class SlurmNode:
     @property
     def up(self) -> bool:
         """Really running and answering. A state that is new to powerd is neither up nor asleep."""
-        return self.states.isdisjoint(_SILENT) and not self.states.isdisjoint(_BASE_STATES)
+        return self.states.isdisjoint(_SILENT) and not self.states.isdisjoint(_BASE_STATES) and not self.handing_over
+
+    @property
+    def handing_over(self) -> bool:
+        """powerd has shut it down, and Slurm's power saving has yet to take it."""
+        return "power_down" in self.states and self.reason == ASLEEP_REASON
 
     @property
     def waking(self) -> bool:

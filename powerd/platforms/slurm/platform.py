@@ -22,6 +22,7 @@ from powerd.platforms.slurm.reservations import read_reservations, within
 from powerd.settings.root import Settings
 
 _CONF_TICKS = 5
+_HAND_OVER_PAUSE = 0.25
 _NO_VMS = "Slurm has no VMs to move or switch"
 
 
@@ -113,13 +114,14 @@ class SlurmPlatform(WithoutVms):
         if node.reason == DRAINED_REASON:
             self._update(host, "POWER_DOWN", deadline, ASLEEP_REASON)
         # Slurm 22.05 lifts the drain by itself. Lifting it too early would let a job onto the dying node.
-        if not node.up:
+        if not (node.up or node.handing_over):
             self._return_to_service(node, deadline)
 
     def before_wake(self, host: str) -> None:
         """Slurm sets a node DOWN that boots unannounced."""
         deadline = self._deadline()
-        node = self._node(host, deadline)
+        while (node := self._node(host, deadline)).handing_over:  # Slurm would ignore POWER_UP; the deadline ends this
+            time.sleep(_HAND_OVER_PAUSE)
         if node.closed or node.waking or node.up:
             return
         # Slurm ignores POWER_UP until SuspendTimeout has passed, unless RESUME cuts that short.

@@ -1,13 +1,11 @@
 """The pool that `--pool` means."""
 
-from collections.abc import Sequence
-
 from powerd.cluster.reasons import some_names
 from powerd.errors import BadInputError
 from powerd.spelling import suggest
 
 
-def choose_pool(asked: str | None, pools: Sequence[str], kind: str = "pool") -> str:
+def choose_pool(asked: str | None, pools: list[str], kind: str = "pool") -> str:
     """A configuration without hosts has only the default pool."""
     from powerd.settings.hosts import DEFAULT_POOL
 

@@ -76,7 +76,7 @@ class Cycle:
             raise PowerdError(f"{name} answers while its BMC says off, so that is another machine's BMC")
         if owner.proved:
             return f"{name} is empty, and its BMC reports its UUID. Shut it down and power it on again?"
-        if power is Power.ON and not self._trust_bmc:
+        if (power is Power.ON or not self._host.may_lack_bmc) and not self._trust_bmc:
             raise PowerdError(
                 f"{name} was not cycled, since a shutdown might hit another machine: {owner.doubt}.\n"
                 f"Either shut {name} down by hand and run this again: it is then woken first, which proves the BMC.\n"
@@ -145,7 +145,7 @@ class Cycle:
                 )
             if power is Power.OFF:
                 return round(waited, 1)
-            if power is Power.UNKNOWN and not answers:
+            if power is Power.UNKNOWN and self._host.may_lack_bmc and not answers:
                 if not fell_silent:
                     self._tell(f"{name} is silent; waiting {span(self._silence)} to see that it stays so")
                 fell_silent = True

@@ -109,13 +109,14 @@ def _stopping(record: HostRecord, sight: Sight) -> Step:
         return record, None
     settings, elapsed = sight.settings, _elapsed(record, sight)
     # Without a BMC, silence for long enough is the only sign there is.
-    presumed = sight.power is Power.UNKNOWN and elapsed >= 2 * settings.hosts[sight.row].shutdown_seconds
+    host = settings.hosts[sight.row]
+    presumed = sight.power is Power.UNKNOWN and host.may_lack_bmc and elapsed >= 2 * host.shutdown_seconds
     if not sight.readable and (sight.power is Power.OFF or presumed):
         note = sight.note("asleep", "asleep", "it was off within {took:span}", took=sight.now - record.switched_at)
         return enter(record, HostState.ASLEEP, sight.now, setbacks=0, retry_at=0.0, problem=""), note
     if not sight.readable and not record.fell_silent:
         record = replace(record, fell_silent=True)
-    shutdown_over = sight.now - record.switched_at > settings.hosts[sight.row].shutdown_seconds
+    shutdown_over = sight.now - record.switched_at > host.shutdown_seconds
     if sight.readable and record.fell_silent and shutdown_over:
         return _asleep(record, sight)
     timeout = waits.shutdown_timeout(settings, sight.row)

@@ -24,6 +24,8 @@ _MOST_PAGES = 20
 
 
 class RedfishSettings(BmcSettings):
+    has_transitions = True
+
     address: str = Field(examples=["{name}-bmc.example.com"])
     """The BMC's host name or IP address, or a URL such as `https://bmc1:8443`."""
 

@@ -79,6 +79,11 @@ class HostSettings(Section):
     def shutdown_seconds(self) -> float:
         return self.boot_time / 2 if self.shutdown_time is None else self.shutdown_time
 
+    @property
+    def may_lack_bmc(self) -> bool:
+        """Whether an unknown power state means that there is nothing to ask, so that silence must stand for off."""
+        return not (self.power and self.power.has_transitions)
+
     def is_proved_by(self, fingerprint: float) -> bool:
         """Whether a cycle that passed with such a `power` section says anything about the present one."""
         return self.power is not None and self.power.fingerprint == fingerprint

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 from zlib import crc32
 
 from pydantic import BeforeValidator, ConfigDict, SerializeAsAny, ValidationInfo
@@ -18,6 +18,9 @@ class PowerSettings(Section):
     """The keys that every driver has. A driver adds its own in a subclass, which it names as `settings_model`."""
 
     model_config = ConfigDict(extra="allow")
+
+    # Whether an unknown state is one in between, such as a shutdown that hangs. Otherwise the driver cannot tell.
+    has_transitions: ClassVar[bool] = False
 
     driver: str
     """`ipmi`, `redfish`, `wol` or `command`."""

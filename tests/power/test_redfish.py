@@ -6,8 +6,10 @@ from threading import Thread
 
 import pytest
 
-from powerd.cluster.states import Power
+from powerd.cluster.states import HostRecord, HostState, Power
+from powerd.control.lifecycle import Sight, advance
 from powerd.errors import PowerError
+from powerd.settings.root import Settings
 from tests.power.rigs import UUID, gateway, host_with, redfish_rig
 
 SYSTEMS, SYSTEM, RESET = "/redfish/v1/Systems", "/redfish/v1/Systems/1", "/reset"
@@ -99,6 +101,12 @@ def test_a_system_that_cannot_shut_down_gracefully_is_never_forced_off(bmc):
 def test_a_state_in_between_is_unknown(bmc, state):
     bmc.system["PowerState"] = state
     assert gateway(bmc.power).status() is Power.UNKNOWN
+
+
+def test_a_system_that_hangs_while_powering_off_is_stuck_and_not_presumed_asleep(bmc):
+    bmc.system["PowerState"] = "PoweringOff"
+    sight = Sight(Settings(hosts=[host_with(bmc.power)]), 0, 3600, 0, power=gateway(bmc.power).status())
+    assert advance(HostRecord(HostState.STOPPING, asked=True), sight)[0].state is HostState.STUCK
 
 
 def test_a_wake_is_not_lost_on_a_system_that_is_powering_off(bmc):

@@ -60,7 +60,7 @@ policy:
   max_cpu: 0.9
   ## Whether VMs may be moved. If not, only hosts that are already empty sleep.
   migrate: true
-  ## A host stays on for at least this long. Unset: three forecast steps.
+  ## A host stays on for at least this long. Unset: three forecast steps, or one for Slurm.
   min_on: null
   ## A host stays off for at least this long, unless there is a real shortage. Unset: one forecast step.
   min_off: null

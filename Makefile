@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: .venv/.base
 	$(BIN)/powerd demo
 
+# The lab's tests mostly wait, so three workers pay even on two cores.
 test: .venv/.dev$(LIBVIRT)
-	$(BIN)/pytest $(PYTEST_ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.dev$(LIBVIRT)
 	$(BIN)/ruff check .

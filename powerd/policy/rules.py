@@ -53,7 +53,9 @@ def freeze(situation: Situation) -> Reason | None:
         return Reason("forecast-failed", "the forecast is a fallback ({problem})", problem=demand.problem)
     age = situation.now - demand.newest
     if abs(age) > _STALE_STEPS * max(settings.forecast.step, settings.interval):
-        return Reason("stale", "the newest sample of demand is {age:span} from now", age=abs(age))
+        return Reason(
+            "stale", "the newest sample of demand is {age:span} {way}", age=abs(age), way="old" if age > 0 else "ahead"
+        )
     if not situation.snapshot.measured:
         return Reason("unmeasured", "CPU use has not been measured yet")
     failures = situation.ledger.column("failures")

@@ -92,8 +92,9 @@ def test_a_sleeping_node_that_someone_switches_on_is_returned_to_service(slurm):
     wait_for(lambda: look(platform).hosts.resting == {0}, "the node to rest")
     slurm.switch("on", "n1")
     wait_for(lambda: look(platform).hosts.readable[0], "the node to answer")
-    platform.open_host("n1")
-    wait_for(lambda: slurm.state("n1") == "idle", "the node to take jobs")
+    assert slurm.reason("n1") == "Node unexpectedly rebooted"
+    # Repeated, because with -b the lab's slurmd may claim yet another boot when RESUME makes it register.
+    wait_for(lambda: platform.open_host("n1") or slurm.state("n1") == "idle", "the node to take jobs")
 
 
 def test_a_sleep_that_is_called_off_undrains_the_node(slurm):

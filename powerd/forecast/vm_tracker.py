@@ -14,7 +14,7 @@ from powerd.settings.root import Settings
 # The rows of the table. Three guesses at the next step compete: the last step, the recent mean and the usual one.
 _GUESSES, _MISSES, _REST = slice(0, 3), slice(3, 6), slice(6, None)
 _ROWS = 13
-_GUESS_WINDOWS = np.array([[1.0], [6.0], [72.0]])
+_GUESS_WINDOWS = np.array([[1.0], [9.0], [120.0]])
 _MISS_WINDOW = 120
 _ERROR_WINDOW = 216
 _LONG_WINDOW = 2016
@@ -26,13 +26,13 @@ _UPSIDE = 0.4
 # A VM near its peak cannot vary much upwards: its deviation is at most this share of the way there.
 _TO_PEAK = 0.65
 # Deviations that any VM is taken to have, and one without a history, as shares of its vCPUs.
-_LEAST_DEVIATION = 0.018
+_LEAST_DEVIATION = 0.022
 _UNKNOWN_DEVIATION = 0.05
 # The futures: the next step, the usual load, and a burst of this many deviations of the pool's total.
 _CHANCES = np.array([0.885, 0.1, 0.015])
 _BURST = 2.0
 # A rise that has yet to last counts against the slower guesses as this share of a miss, so a leap is seen at once.
-_UNPROVEN = 0.1
+_UNPROVEN = 0.05
 
 _NO_VMS = steady(np.zeros(0))
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from powerd.cli import trace_options as options
 from powerd.cli.context import AsJson, Overrides, optional_settings
 from powerd.cli.output import print_facts, print_json, print_table, progress, writable
+from powerd.cli.trace_options import with_trace_options
 from powerd.cluster.reasons import span
 from powerd.errors import BadInputError
 from powerd.files.options import TraceColumns
@@ -20,23 +20,16 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
+@with_trace_options
 def backtest(
     context: typer.Context,
+    columns: TraceColumns,
     trace: Annotated[Path, typer.Argument(help="Totals or VMs, as CSV or Parquet.")],
     horizon: Annotated[str, typer.Option(metavar="DURATION", help="How far ahead to forecast.")] = "15m",
     bands: Annotated[Path | None, typer.Option(help="Write each row's forecast and 95% band to this CSV file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw demand with its band, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
-    time_column: options.TimeColumn = None,
-    cpu_column: options.CpuColumn = None,
-    vm_column: options.VmColumn = None,
-    vcpus_column: options.VcpusColumn = None,
-    memory_column: options.MemoryColumn = None,
-    cpu_unit: options.CpuUnit = None,
-    memory_unit: options.MemoryUnit = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
     """Forecast a trace as the daemon would have, and show how well the bands held."""
     from powerd.files.traces import read_trace
@@ -44,9 +37,6 @@ def backtest(
 
     settings, seconds = optional_settings(context, overrides), _seconds(horizon)
     _check_outputs(bands, plot, trace, context.obj.config)
-    columns = TraceColumns(
-        time_column, cpu_column, vm_column, vcpus_column, memory_column, cpu_unit, memory_unit, decimal, dates
-    )
     totals = read_trace(trace, columns, settings.zone).totals()
     settings = _at_step(settings, totals.step, trace)
     with progress("forecasting", len(totals.times)) as show:

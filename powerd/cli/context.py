@@ -35,6 +35,11 @@ def optional_settings(context: typer.Context, overrides: list[str] | None) -> "S
     return _load(context.obj.config, context, overrides)
 
 
+def settings_for_replay(context: typer.Context, overrides: list[str] | None, fleet: Path | None) -> "Settings":
+    """Without a fleet the hosts are the configured ones, so the usual file counts if there is one."""
+    return (cluster_settings if not fleet and DEFAULT_CONFIG.exists() else optional_settings)(context, overrides)
+
+
 def _load(path: Path | None, context: typer.Context, overrides: list[str] | None) -> "Settings":
     from powerd.settings.loading import load_settings
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from powerd.cli import trace_options as trace
 from powerd.cli.context import AsJson, Overrides, cluster_settings
 from powerd.cli.history_options import Pool, Since, Until, read_period
 from powerd.cli.output import print_facts, print_json
 from powerd.cli.pools import choose_pool
+from powerd.cli.trace_options import with_trace_options
 from powerd.cluster.reasons import quantity, size, span
 from powerd.errors import BadInputError
 from powerd.files.options import TraceColumns
@@ -28,8 +28,10 @@ def _prometheus_option(explanation: str, metavar: str = "PROMQL") -> Any:
 
 
 @app.command()
+@with_trace_options
 def import_history(
     context: typer.Context,
+    columns: TraceColumns,
     file: Annotated[Path | None, typer.Argument(help="A trace of totals or of VMs, as CSV or Parquet.")] = None,
     prometheus: Annotated[
         str | None, _prometheus_option(f"The server to ask, by default for {_USUAL_DAYS} days.", "URL")
@@ -41,15 +43,6 @@ def import_history(
     since: Since = None,
     until: Until = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be added, and add nothing.")] = False,
-    time_column: trace.TimeColumn = None,
-    cpu_column: trace.CpuColumn = None,
-    vm_column: trace.VmColumn = None,
-    vcpus_column: trace.VcpusColumn = None,
-    memory_column: trace.MemoryColumn = None,
-    cpu_unit: trace.CpuUnit = None,
-    memory_unit: trace.MemoryUnit = None,
-    decimal: trace.Decimal = None,
-    dates: trace.Dates = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -60,9 +53,6 @@ def import_history(
     settings = cluster_settings(context, overrides)
     pool, now = choose_pool(pool, settings.pool_names), time.time()
     start, end = read_period(since, until, now, settings.zone)
-    columns = TraceColumns(
-        time_column, cpu_column, vm_column, vcpus_column, memory_column, cpu_unit, memory_unit, decimal, dates
-    )
     if file is not None and not (prometheus or query or vcpus_query or memory_query):
         history = read_trace(file, columns, settings.zone).totals()
     elif file is None and prometheus and query:

@@ -1,17 +1,20 @@
 """The `powerd` command. Each command is a module that imports what is slow only when it runs."""
 
+import os
 import sys
+from dataclasses import replace
 from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 
 from powerd.cli.context import DEFAULT_CONFIG, Invocation, Overrides
 from powerd.cluster.reasons import printable
-from powerd.errors import PowerdError
+from powerd.errors import BadInputError, PowerdError
+from powerd.spelling import suggest
 
 # Each command's module has a `typer.Typer` named `app`.
 COMMANDS = {
@@ -35,6 +38,23 @@ COMMANDS = {
 }
 
 
+def _choose_config(context: typer.Context, config: Path | None) -> None:
+    if config:
+        context.obj = replace(context.obj, config=config)
+
+
+_after_command = typer.Typer(add_completion=False)
+
+
+@_after_command.command()
+def _shared_options(
+    config: Annotated[
+        Path | None, typer.Option(help="The configuration.", callback=_choose_config, expose_value=False)
+    ] = None,
+) -> None:
+    """Lends every command `--config`, which people type after its name as often as before it."""
+
+
 class LazyCommands(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
@@ -44,10 +64,24 @@ class LazyCommands(TyperGroup):
             return None
         command = typer.main.get_command(import_module(f"powerd.cli.{COMMANDS[cmd_name]}").app)
         command.name = cmd_name
+        command.params += typer.main.get_command(_after_command).params
         return command
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] not in COMMANDS:
+            ctx.fail(f"there is no command {args[0]!r}; {suggest(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
 
 app = typer.Typer(cls=LazyCommands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("powerd", version("powerd"))
+        raise typer.Exit
 
 
 @app.callback()
@@ -57,6 +91,9 @@ def options(
         Path | None, typer.Option(envvar="POWERD_CONFIG", help="The configuration.", show_default=str(DEFAULT_CONFIG))
     ] = None,
     overrides: Overrides = None,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
 ) -> None:
     """Saves electricity by powering idle hosts off, and back on in time."""
     context.obj = Invocation(config, tuple(overrides or ()))
@@ -66,7 +103,27 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="powerd")
+        try:
+            app(prog_name="powerd")
+        finally:
+            _flush_output()
+    except BrokenPipeError:
+        sys.exit(1)
+    except OSError as error:
+        _fail(BadInputError(f"{error.filename}: {error.strerror}") if error.filename else PowerdError(error))
     except PowerdError as error:
-        print("powerd:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(error)
+
+
+def _flush_output() -> None:
+    """Left to Python's exit, a closed pipe or a full disk would print an ignored exception."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _fail(error: PowerdError) -> NoReturn:
+    print("powerd:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+    sys.exit(error.exit_status)

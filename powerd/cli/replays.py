@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from powerd.cli.output import print_facts, print_table
-from powerd.cluster.reasons import quantity, span
+from powerd.cluster.reasons import Reason, quantity, span
 from powerd.files.options import DecimalMark
 
 if TYPE_CHECKING:
@@ -57,10 +57,13 @@ def print_savings(played: "Replay", hosts: int) -> None:
     seconds = float(played.curves["actual"].seconds.sum())
     used, most, least, saved = map(quantity, (score.kwh, always_on.kwh, ideal.kwh, always_on.kwh - score.kwh))
     unserved = quantity(score.unserved_core_hours)
+    actions = Reason(
+        "actions", "{boots:count boot}, {moves:count migration}", boots=score.boots, moves=score.migrations
+    )
     print_facts(
         {
             "simulated": f"{span(seconds)} on {hosts} hosts, {score.host_hours * 3600 / seconds:.1f} of them on",
-            "actions": f"{score.boots:,} boots, {score.migrations:,} migrations",
+            "actions": actions.words(),
             "energy used": f"{used} kWh (always on: {most}, ideal: {least})",
             "energy saved": f"{saved} kWh ({score.saving(always_on):.1f}%)",
             "CPU unserved": f"{unserved} core-hours ({score.unserved_percent:.3f}% of demand)",

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from powerd.cli import trace_options as options
-from powerd.cli.context import AsJson, Overrides, optional_settings
+from powerd.cli.context import AsJson, Overrides, settings_for_replay
 from powerd.cli.history_options import Pool
 from powerd.cli.output import print_json, progress, writable
 from powerd.cli.replays import FleetFile, print_comparison, print_savings, simulated_settings
+from powerd.cli.trace_options import with_trace_options
 from powerd.errors import BadInputError
 from powerd.files.options import TraceColumns
 
@@ -19,8 +19,10 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
+@with_trace_options
 def simulate(
     context: typer.Context,
+    columns: TraceColumns,
     trace: Annotated[Path, typer.Argument(help="Totals or VMs as CSV or Parquet, or a Standard Workload Format log.")],
     fleet: FleetFile = None,
     pool: Pool = None,
@@ -29,15 +31,6 @@ def simulate(
     plot: Annotated[Path | None, typer.Option(help="Draw demand and capacity, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
-    time_column: options.TimeColumn = None,
-    cpu_column: options.CpuColumn = None,
-    vm_column: options.VmColumn = None,
-    vcpus_column: options.VcpusColumn = None,
-    memory_column: options.MemoryColumn = None,
-    cpu_unit: options.CpuUnit = None,
-    memory_unit: options.MemoryUnit = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
     """Replay a trace through the real controller, and show what it would have saved and risked."""
     from powerd.files.swf import is_job_log
@@ -46,7 +39,7 @@ def simulate(
     from powerd.plugins import names
     from powerd.simulation.replay import replay
 
-    settings = simulated_settings(optional_settings(context, overrides), fleet, pool, decimal)
+    settings = simulated_settings(settings_for_replay(context, overrides, fleet), fleet, pool, columns.decimal)
     for output in (actions, plot):
         writable(output, trace, fleet, context.obj.config)
     if is_job_log(trace):
@@ -60,9 +53,6 @@ def simulate(
         from powerd.charts import check_picture_name
 
         check_picture_name(plot)
-    columns = TraceColumns(
-        time_column, cpu_column, vm_column, vcpus_column, memory_column, cpu_unit, memory_unit, decimal, dates
-    )
     demand = read_trace(trace, columns, settings.zone)
     chosen, rows = settings.policy.strategy, len(demand.times)
     others = [name for name in names("strategies") if compare and name not in (chosen, "always-on")]

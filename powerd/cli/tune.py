@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from powerd.cli import trace_options as options
 from powerd.cli.context import AsJson, Overrides, cluster_settings, optional_settings
 from powerd.cli.history_options import Pool, read_period
 from powerd.cli.output import print_json, print_table, progress, writable
 from powerd.cli.pools import choose_pool
 from powerd.cli.replays import FleetFile, simulated_settings
+from powerd.cli.trace_options import with_trace_options
 from powerd.errors import BadInputError, PowerdError
 from powerd.files.options import TraceColumns
 
@@ -25,8 +25,10 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
+@with_trace_options
 def tune(
     context: typer.Context,
+    columns: TraceColumns,
     trace: Annotated[Path | None, typer.Argument(help="A trace.", show_default="the recorded history")] = None,
     max_unserved: Annotated[
         float, typer.Option(min=0, max=100, metavar="PERCENT", help="How much CPU demand may go unserved.")
@@ -37,15 +39,6 @@ def tune(
     plot: Annotated[Path | None, typer.Option(help="Draw savings against risk, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
-    time_column: options.TimeColumn = None,
-    cpu_column: options.CpuColumn = None,
-    vm_column: options.VmColumn = None,
-    vcpus_column: options.VcpusColumn = None,
-    memory_column: options.MemoryColumn = None,
-    cpu_unit: options.CpuUnit = None,
-    memory_unit: options.MemoryUnit = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
     """Replay your history under a range of settings, and print those that save most within your risk."""
     from powerd.files.traces import read_trace
@@ -56,10 +49,7 @@ def tune(
         from powerd.charts import check_picture_name
 
         check_picture_name(plot)
-    settings = simulated_settings(configured, fleet, pool, decimal)
-    columns = TraceColumns(
-        time_column, cpu_column, vm_column, vcpus_column, memory_column, cpu_unit, memory_unit, decimal, dates
-    )
+    settings = simulated_settings(configured, fleet, pool, columns.decimal)
     pool = choose_pool(pool, configured.pool_names) if not (trace and fleet) else None
     demand = read_trace(trace, columns, settings.zone) if trace else _history(configured, pool or "", since)
     with progress("replaying", len(tuning.candidates(settings))) as show:

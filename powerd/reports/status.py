@@ -90,12 +90,16 @@ def _forecast(pool: PoolStatus, settings: Settings, now: float) -> str:
     unit = "cores" if settings.forecast.follow == "cpu" else "vCPUs"
     expected, bound = max(p.forecast for p in pool.forecast), max(p.high95 for p in pool.forecast)
     end = when(pool.forecast[-1].time + settings.forecast.step, settings.zone, now)
-    return f"up to {quantity(expected)} {unit} until {end}, and at most {quantity(bound)} (95%); {basis}"
+    return (
+        f"until {end}, a peak of {quantity(expected)} {unit} is expected, and at most {quantity(bound)} (95%); {basis}"
+    )
 
 
 def restraints(host: HostStatus, settings: Settings, now: float) -> list[str]:
+    """Those that the host's reason does not state already."""
     ends = {"paused": host.paused_until, "held on": host.held_until}
-    return [f"{what} {until_when(end, settings.zone, now)}" for what, end in ends.items() if lasts(end, now)]
+    texts = (f"{what} {until_when(end, settings.zone, now)}" for what, end in ends.items() if lasts(end, now))
+    return [text for text in texts if text not in host.why]
 
 
 def describe_booking(booking: Booking, settings: Settings, now: float, every: str | None = None) -> str:

@@ -38,7 +38,7 @@ def test_status_shows_hosts_load_forecast_work_and_savings(site):
         "4 kWh (40%), 2.00 EUR, 0.80 kg CO2 since 2026-01-01 01:00",
         "1 on, 1 booting, drawing 360 W",
         "8 of 32 cores, 16 GiB of 128 GiB",
-        "at most 14 (95%)",
+        "a peak of 11 cores is expected, and at most 14 (95%)",
         r"[b]\x1b[2J\nx [paused until resumed]",
         "kvm2 is booting",
         "#1 nightly: 24 cores every 22:00-23:00",
@@ -50,6 +50,13 @@ def test_status_shows_hosts_load_forecast_work_and_savings(site):
     data = json.loads(site.run("status", "--json"))
     assert [(vm["name"], vm["host"]) for vm in data["vms"]["default"]] == [("web", "kvm1")]
     assert data["paused_hosts"] == ["kvm1"]
+
+
+def test_a_restraint_that_is_the_reason_is_said_once(site):
+    host = host_status("kvm1", why="it is paused until resumed", paused_until=math.inf)
+    save(site.daemon(), site.now, status=pool_status(site.now, hosts=[host]))
+    assert site.run("status").count("paused until resumed") == 1
+    assert site.run("explain", "kvm1").count("paused until resumed") == 1
 
 
 def test_status_before_the_first_run_says_so(site):

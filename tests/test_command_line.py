@@ -76,3 +76,7 @@ def test_a_closed_pipe_ends_a_command_quietly(tmp_path, unbuffered):
 def test_output_to_a_full_disk_fails_in_one_line(tmp_path, unbuffered):
     with Path("/dev/full").open("w") as full:
         assert status_into(full, tmp_path, unbuffered) == (1, "powerd: [Errno 28] No space left on device\n")
+
+
+def test_reserve_does_not_take_the_configuration_for_one_of_its_own_options(powerd):
+    assert "2 cores" in powerd("reserve", "--cores", 2, "--for", "1h", "--config", "config.yaml").stdout

@@ -56,7 +56,7 @@ def reserve(
     given = [
         option.opts[0]
         for option in context.command.params
-        if option.name not in ("as_json", "overrides") and _is_given(context.params[str(option.name)])
+        if option.name not in ("as_json", "overrides") and _is_given(context.params.get(str(option.name)))
     ]
     _check_combination(given)
     if label is not None and not (label.strip() and label.isprintable() and len(label) <= 200):

@@ -113,7 +113,10 @@ def check_sleep(findings: list[Finding], name: str, pool: Settings, snapshot: Sn
         staying.append(others.pop(0))
     if policy.strategy == "always-on":
         others, limit = [], "policy.strategy is always-on"
-    if others:
+    if not hosts.readable.any():
+        unknown = "none of its hosts answers, so how many can sleep is not known"
+        findings.append(Finding("warning", f"pool {name}", unknown, "deal with the hosts' failures first"))
+    elif others:
         findings.append(Finding("ok", f"pool {name}", f"up to {len(others)} of {len(hosts)} hosts can sleep: {limit}"))
     else:
         fix = "deal with what keeps its hosts on, or lower policy.min_hosts or policy.spare_hosts"

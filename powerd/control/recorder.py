@@ -19,6 +19,7 @@ from powerd.control.blind_spots import Loads
 from powerd.control.meter import Meter
 from powerd.control.notes import Note
 from powerd.control.publishing import inventory, pool_status
+from powerd.policy.rules import FLEETING
 
 log = logging.getLogger("powerd")
 
@@ -83,9 +84,12 @@ class Recorder:
         if not situation.fresh_sample and self._verdicts:
             return []
         self._verdicts, names = plan.verdicts(), self._fleet.names
-        known, self._verdict_codes = self._verdict_codes, {names[row]: why.code for row, why in self._verdicts.items()}
-        changed = (row for row, why in self._verdicts.items() if known.get(names[row]) != why.code)
-        return [Note("stays_on", self._verdicts[row], names[row]) for row in changed]
+        known = {names[row]: self._verdict_codes.get(names[row], "") for row in self._verdicts}
+        news = {
+            names[row]: why for row, why in self._verdicts.items() if why.code not in (known[names[row]], *FLEETING)
+        }
+        self._verdict_codes = known | {name: why.code for name, why in news.items()}
+        return [Note("stays_on", why, name) for name, why in news.items()]
 
     def add_events(self, events: Sequence[Event]) -> None:
         self._record.events += events

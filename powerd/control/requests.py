@@ -66,8 +66,14 @@ def apply_request(request: Request, books: Books, settings: Settings, fleet: Fle
             return
         case _:
             return
-    template = "{kind} was requested for {whom}" + (", until {until:clock}" if math.isfinite(until) else "")
-    facts = {"kind": request.kind.replace("_", " "), "whom": request.host or "the cluster", "until": until}
+    template = (
+        "room for a new VM is held on {whom}" if request.kind == "hold_room" else "{kind} was requested for {whom}"
+    )
+    if until <= now:
+        template = "the pause of {whom} is over"
+    elif math.isfinite(until):
+        template += ", until {until:clock}"
+    facts = {"kind": request.kind, "whom": request.host or "the cluster", "until": until}
     books.notes.append(Note("request", Reason(request.kind, template, **facts), request.host))
 
 

@@ -118,7 +118,7 @@ class Draft:
     def lack_of_capacity(self, hosts: Mask, *, keep: bool) -> Reason | None:
         """The part of `lack` that does not depend on where the VMs are."""
         if self.spare_cores(hosts, keep=keep) < -_ROUNDING:
-            return self.need.reason
+            return self._with_spares(self.need.reason)
         if not (wanted := self.need.keep_mib if keep else self.need.memory_mib):
             return None
         settings, sizes = self.situation.settings, self._mib[hosts]
@@ -126,12 +126,17 @@ class Draft:
         if aside := settings.policy.spare_hosts + self.need.empty_hosts:
             left = float(np.sort(sizes)[:-aside].sum())
         if left < wanted - _ROUNDING:
-            return Reason("memory", "{wanted:mib} of memory needed", wanted=wanted)
+            return self._with_spares(Reason("memory", "{wanted:mib} of memory needed", wanted=wanted))
         used, headroom = self.situation.snapshot.demand[2], settings.placement.memory_headroom
         if self.has_vms and used > total * (1 - headroom * (_HEADROOM_TO_SLEEP if keep else 1)) + _ROUNDING:
             text = "{used:mib} of memory is in use, and {share:.0%} is kept free"
             return Reason("memory-headroom", text, used=used, share=headroom)
         return None
+
+    def _with_spares(self, need: Reason) -> Reason:
+        if not (spares := self.situation.settings.policy.spare_hosts):
+            return need
+        return Reason(need.code, "{need}, plus {spares:count spare host}", need=need, spares=spares)
 
     def _lack_of_empty_hosts(self, hosts: Mask, layout: Layout | None) -> Reason | None:
         if not self.need.empty_hosts:

@@ -16,6 +16,9 @@ from powerd.policy.bookings import booking_lead
 WARM_UP_SAMPLES = 10
 _STALE_STEPS = 3
 
+# The codes of verdicts that soon go away by themselves, and so are no news.
+FLEETING = frozenset({"min-on", "unasked", "incoming", "in-line"})
+
 # Some hosts, and how to word what holds one of them.
 Obstacle = tuple[Mask, Callable[[int], Reason]]
 
@@ -134,7 +137,8 @@ def _paused(seconds: float) -> Reason:
 def _unwakeable(situation: Situation, host: int) -> Reason:
     if situation.settings.hosts[host].power is None:
         return Reason("no-power-driver", "it has no `power` section, so it could not be woken")
-    problem = situation.ledger.hosts[host].problem or "its power driver has not answered yet"
+    if not (problem := situation.ledger.hosts[host].problem):
+        return Reason("unasked", "its power driver has not answered yet")
     return Reason("unwakeable", "it might not wake again: {problem}", problem=problem)
 
 

@@ -10,7 +10,7 @@ from powerd.policy.routes import blocked_hosts, find_route
 
 # Finding a route is costly, so in a large pool only so many verdicts rest on one.
 _SEARCHES = 8
-_WAITS = Reason("needed", "other hosts are considered for sleep before it")
+_WAITS = Reason("in-line", "other hosts are considered for sleep before it")
 
 
 def verdicts(draft: Draft) -> dict[int, Reason]:
@@ -24,7 +24,8 @@ def verdicts(draft: Draft) -> dict[int, Reason]:
         if (size := draft.size(host)) not in by_size and situation.serving[host]:
             by_size[size] = _needed(draft.lack_of_capacity(draft.without(host), keep=True))
         obstacle = None if may_sleep[host] else rules.sleep_obstacle(situation, host)
-        if verdict := blocked.get(host) or obstacle or frozen or by_size.get(size):
+        lasting = None if obstacle and obstacle.code in rules.FLEETING else obstacle
+        if verdict := blocked.get(host) or lasting or frozen or by_size.get(size) or obstacle:
             found[host] = verdict
         else:
             found[host] = _searched(draft, host) if searches < _SEARCHES else _WAITS

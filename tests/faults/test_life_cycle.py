@@ -285,3 +285,12 @@ def test_dry_run_carries_its_shadow_across_a_restart_and_counts_a_real_start_as_
     drill.run(2)
     assert drill.said(f"would power on {asleep[0]}: work was started on it")
     assert drill.commands == []
+
+
+def test_a_start_raises_no_false_alarm_and_a_spare_host_is_named_as_such():
+    drill = Drill(policy={"spare_hosts": 1})
+    drill.start_guest("a")
+    drill.run(9)
+    assert {line.split(": ")[1] for line in drill.log} == {"warming up, 1 of 10 samples"}
+    drill.run(60)
+    assert drill.said("plus 1 spare host")

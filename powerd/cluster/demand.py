@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from powerd.cluster.columns import Floats
 
+SHORTAGE_PRICE = 40.0
+"""Of unserved demand, against a running host. At this price the top of a 95% band is about the right capacity."""
+
 
 @dataclass(frozen=True, eq=False)
 class Bands:

@@ -7,13 +7,12 @@ from statistics import fmean
 import numpy as np
 
 from powerd.cluster.columns import Floats
+from powerd.cluster.demand import SHORTAGE_PRICE
 from powerd.forecast.prediction import FORECAST, HIGH95, Prediction
 from powerd.forecast.recent import Recent
 from powerd.forecast.rules import FIRST_TRUST, RULES, Clues, Prices, Shadows
 from powerd.settings.root import Settings
 
-SHORTAGE_PRICE = 40.0
-"""Of unserved demand, against a running host. At this price the top of a 95% band is about the right capacity."""
 _WEAR_STEPS, _WEAR_BOOTS = 6, 3
 """A boot's wear is priced as running for this many steps or this many boot times, whichever is longer."""
 _LONGEST_WEAR_STEP = 300

@@ -8,10 +8,11 @@ import numpy as np
 
 from powerd.cluster.bookings import Booking
 from powerd.cluster.columns import NOWHERE, Floats, Ints, Mask
+from powerd.cluster.demand import SHORTAGE_PRICE
 from powerd.cluster.situation import Situation
 from powerd.cluster.snapshot import VmState
 from powerd.placement.guest import Guest
-from powerd.placement.prices import UNSERVED, expected_excess
+from powerd.placement.prices import expected_excess
 
 _SWING_STEPS = 288
 _CHANGING = ("destination", "open", "mean", "variance", "free_mib", "free_huge_mib", "shut_off_mib", "population")
@@ -42,7 +43,7 @@ class Layout:
         self.shut_off_mib = self._largest_shut_off()
         """Room kept on each host for the largest VM that someone could start there."""
         typical_cores = hosts.cores.sum() / max(1, np.count_nonzero(hosts.cores)) or 1.0
-        self.core_price = UNSERVED / situation.settings.policy.risk / float(typical_cores)
+        self.core_price = SHORTAGE_PRICE / situation.settings.policy.risk / float(typical_cores)
         self.surcharge = np.zeros(len(hosts))
         """What it costs, per step, to send a VM to each host only to move it on when that one is emptied too."""
         self._shortfall: Floats | None = None

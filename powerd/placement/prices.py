@@ -5,8 +5,6 @@ import numpy as np
 from powerd.cluster.columns import Floats
 from powerd.cluster.situation import Situation
 
-# A host's worth of unserved CPU. At this price the top of a 95% band is about the right capacity.
-UNSERVED = 40.0
 # The steps within which a move must pay for itself, and those within which a wake must.
 MOVE_HORIZON = 8.0
 SWITCH_HORIZON = 36.0

@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from powerd.cluster.columns import NOWHERE, Ints
+from powerd.cluster.columns import NOWHERE, Ints, Mask
 from powerd.cluster.situation import Situation
 from powerd.placement.guest import Guest, existing_guest, joined
 from powerd.settings.placement import Groups
@@ -35,6 +35,16 @@ def rules_for(situation: Situation, destination: Ints, name: str, rows: tuple[in
                 others = members[(destination[members] != NOWHERE) & ~np.isin(members, rows)]
                 if len(others):
                     yield Rule(together, others)
+
+
+def tied(situation: Situation, destination: Ints) -> Mask:
+    """The VMs that cannot leave alone, as they share a host with one that they must stay with."""
+    mask = np.zeros(len(destination), np.bool_)
+    if groups := situation.settings.placement.affinity:
+        for _, members in _members(groups, situation.snapshot.vms.names):
+            homes = destination[members] - NOWHERE
+            mask[members] |= (homes > 0) & (np.bincount(homes)[homes] > 1)
+    return mask
 
 
 def bundles(situation: Situation, rows: list[int]) -> list[Guest]:

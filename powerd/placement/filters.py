@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from powerd.cluster.columns import Ints, Mask
+from powerd.cluster.columns import NOWHERE, Ints, Mask
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.states import HostState
-from powerd.placement.affinity import Rule, rules_for
+from powerd.placement.affinity import Rule, rules_for, tied
 from powerd.placement.guest import Guest
 from powerd.placement.layout import Layout
 
@@ -53,10 +53,27 @@ def _filters(layout: Layout, guest: Guest, urgent: bool) -> Iterator[Filter]:
         allowed = np.ones(len(room), np.bool_)
         allowed[list(guest.barred)] = False
         yield allowed, guest.barred.__getitem__
+    following = False  # the rest of its group is somewhere already, and must not be left there alone
     for rule in rules_for(situation, layout.destination, guest.name, guest.rows):
+        following |= rule.together
         allowed = np.full(len(room), not rule.together)
         allowed[layout.destination[rule.others]] = rule.together
         yield allowed, partial(_why_ruled_out, situation, layout.destination, rule)
+    if len(guest.rows) > 1 and not following:
+        yield _room_for_group(layout, guest)
+
+
+def _room_for_group(layout: Layout, guest: Guest) -> Filter:
+    """A group is never moved for relief, so it joins other VMs that cannot leave only if all can run flat out."""
+    situation, vms = layout.situation, layout.situation.snapshot.vms
+    fixed = tied(situation, layout.destination)
+    fixed[list(vms.blockers)] = True
+    fixed[list(guest.rows)] = False
+    taken = np.bincount(layout.destination - NOWHERE, vms.vcpus * fixed, len(layout.open) + 1)[1:]
+    wanted, cores = vms.vcpus[list(guest.rows)].sum(), situation.snapshot.hosts.cores
+    text = "its group has {wanted:n} vCPUs, and VMs that cannot leave have {taken:n} of {cores:n}"
+    allowed = (taken == 0) | (taken + wanted <= cores)
+    return allowed, lambda host: Reason("affinity", text, wanted=wanted, taken=taken[host], cores=cores[host])
 
 
 def _why_no_memory(layout: Layout, guest: Guest, host: int) -> Reason:

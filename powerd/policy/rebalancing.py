@@ -5,6 +5,7 @@ import numpy as np
 from powerd.cluster.actions import Move
 from powerd.cluster.reasons import Reason
 from powerd.placement import prices
+from powerd.placement.affinity import tied
 from powerd.placement.balance import Moves, imbalance, rank_moves
 from powerd.placement.choice import Choice
 from powerd.placement.filters import fitting
@@ -38,7 +39,8 @@ def rebalance(draft: Draft) -> None:
     if max((cpu / cores).max(), (mib / total_mib).max()) < _LEAST_LOAD:
         return
     by_load = np.argsort(cpu / cores + mib / total_mib, kind="stable")
-    rows = np.flatnonzero(draft.movable & vms.active & np.isin(vms.host, hosts[by_load[-_HOSTS_AT_EACH_END:]]))
+    movable = draft.movable & ~tied(situation, layout.destination)
+    rows = np.flatnonzero(movable & vms.active & np.isin(vms.host, hosts[by_load[-_HOSTS_AT_EACH_END:]]))
     vm, target = (grid.ravel() for grid in np.meshgrid(rows, by_load[:_HOSTS_AT_EACH_END]))
     elsewhere = hosts[target] != vms.host[vm]
     vm, target = vm[elsewhere], target[elsewhere]

@@ -7,6 +7,7 @@ import numpy as np
 from powerd.cluster.actions import Move
 from powerd.cluster.columns import Floats, Mask
 from powerd.placement import prices
+from powerd.placement.affinity import tied
 from powerd.placement.filters import fitting
 from powerd.placement.guest import existing_guest
 from powerd.placement.layout import Layout
@@ -34,7 +35,7 @@ def relieve(draft: Draft) -> None:
     if not sources.any() or not (moves_left := rules.free_slots(situation).migrations):
         return
     movable = (draft.movable_in_shortage & short[vms.host]) | draft.movable if short.any() else draft.movable
-    movable = movable & (layout.destination == vms.host)
+    movable = movable & (layout.destination == vms.host) & ~tied(situation, layout.destination)
     for _ in range(_MOST_SEARCHES):
         if moves_left <= 0 or not sources.any():
             return

@@ -5,6 +5,7 @@ import numpy as np
 from powerd.cluster.actions import Wake
 from powerd.cluster.columns import Mask
 from powerd.cluster.reasons import Reason
+from powerd.placement.affinity import tied
 from powerd.placement.filters import fitting
 from powerd.placement.guest import existing_guest
 from powerd.placement.prices import cycle_price, switch_horizon
@@ -67,7 +68,7 @@ def wake_for_relief(draft: Draft) -> None:
     awaited = np.flatnonzero(draft.staying & ~situation.serving).tolist()
     if len(awaited) >= _MOST_AWAITED or not _asleep(draft, urgent).any():
         return
-    trial, movable = draft.layout, draft.movable_in_shortage.copy()
+    trial, movable = draft.layout, draft.movable_in_shortage & ~tied(situation, draft.layout.destination)
     for host in awaited:
         if relief := unload_onto(trial, host, movable, 0.0):
             trial = relief.layout

@@ -72,6 +72,24 @@ def test_vms_with_affinity_move_together_and_the_guard_agrees():
     assert not release(situation, planned(situation).actions).refused
 
 
+def test_a_drain_does_not_bring_together_groups_that_could_overload_a_host_for_good():
+    def drained(cores):
+        vms = [Vm(f"{group}{n}", host) for host, group in enumerate("ab") for n in range(3)]
+        return pool(on(2, cores=cores), vms, placement={"affinity": [["a*"], ["b*"]]})
+
+    assert routes(drained(6))
+    assert not routes(drained(5))
+    assert "its group has 3 vCPUs, and VMs that cannot leave have 3 of 5" in verdict(drained(5), 1)
+
+
+def test_a_group_that_is_half_moved_is_not_split():
+    vms = [Vm(f"a{n}", n // 2) for n in range(4)]
+    ledger = {"moves": queued(vms[2], 0) | queued(vms[3], 0)}
+    hosts = [Host(cores=3), Host(HostState.DRAINING)]
+    situation = pool(hosts, vms, ledger=ledger, placement={"affinity": [["a*"]]})
+    assert [(move.vm, move.target) for move in actions(situation, Move)] == [(2, 0), (3, 0)]
+
+
 def test_a_host_that_someone_is_emptying_is_not_refilled():
     hosts = [Host(record={"emptied_until": NOW + 60}), Host(), Host()]
     assert routes(pool(hosts, [anchor(0), anchor(1, cpu=8), Vm("a", 2)])) == {2: {2: 1}}

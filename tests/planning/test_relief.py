@@ -72,6 +72,19 @@ def test_no_host_wakes_for_load_that_cannot_move_to_it():
     assert not hosts_of(pool(on(2) + asleep(), [Vm("giant", 0, cpu=20), quiet]), Wake)
 
 
+def test_vms_that_must_stay_together_do_not_hide_those_that_can_leave():
+    vms = [*(Vm(f"app{n}", 0, cpu=0.25, gib=0.25) for n in range(60)), *busy(0, 20, cpu=0.2, gib=1)]
+    moved = moves(pool(on(2), vms, placement={"affinity": [["app*"]]}))
+    assert moved
+    assert all(vm >= 60 for vm, _ in moved)
+
+
+def test_a_host_wakes_for_the_vms_that_can_leave_beside_a_busier_group():
+    vms = [Vm("app", 0, cpu=7, gib=1), Vm("cache", 0, cpu=7, gib=1), *busy(0, 6, cpu=1), Vm("full", 1, blocker=PINNED)]
+    situation = pool([Host(), Host(gib=4), *asleep()], vms, placement={"affinity": [["app", "cache"]]})
+    assert hosts_of(situation, Wake) == [2]
+
+
 def test_the_host_that_wakes_is_one_that_the_vms_may_run_on():
     barred = dict.fromkeys((1, 2), Reason("cpu", "its CPU is too old"))
     assert hosts_of(pool(on(2) + asleep(2), [*busy(0, 3, barred=barred), Vm("quiet", 1)]), Wake) == [3]

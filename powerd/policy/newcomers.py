@@ -41,5 +41,8 @@ def advise(situation: Situation, plugins: Plugins, guest: Guest) -> Advice:
     for wanted in (fits & safe,) if ranking.ranked else (fits & safe, fits):
         for state in soonest_first:
             if len(hosts := np.flatnonzero(wanted & state)):
-                return Advice(ranking, int(plugins.selector.to_wake(situation, hosts, float(guest.mean[0]))[0]))
+                order = np.asarray(plugins.selector.to_wake(situation, hosts, float(guest.mean[0])))
+                # A selector may leave hosts out, but cannot add any.
+                if len(offered := order[np.isin(order, hosts)]):
+                    return Advice(ranking, int(offered[0]))
     return Advice(ranking, None)

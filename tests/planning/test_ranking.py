@@ -132,3 +132,14 @@ def test_a_vm_is_admitted_to_room_that_a_queued_move_has_yet_to_take():
     vm = Vm("a", 1, gib=40)
     situation = pool([Host(), Host(HostState.DRAINING)], [vm, waiting("new", gib=40)], ledger={"moves": queued(vm, 0)})
     assert admitted(situation) == {1: 0}
+
+
+@pytest.mark.parametrize(("answer", "woken"), [([], None), ([0], None), ([0, 2, 1], 2)])
+def test_a_selector_cannot_name_a_host_that_was_not_offered_for_a_new_vm(answer, woken):
+    class Wayward:
+        def to_wake(self, situation, hosts, missing_cores):
+            return answer
+
+    situation = pool([Host(gib=4), *asleep(2)])
+    plugins = replace(load_plugins(situation.settings), selector=Wayward())
+    assert advise(situation, plugins, new_guest(situation, 2, 8 * GIB)).to_wake == woken

@@ -12,10 +12,10 @@ from tests.libvirt_platform.conftest import disk
 
 pytest.importorskip("libvirt")
 
+from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.connection import connect
 from powerd.platforms.libvirt.definition import parse_definition
 from powerd.platforms.libvirt.host import active_services, describe_host
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.mobility import mobility
 from powerd.platforms.libvirt.storage import Pool, Storage
 from powerd.platforms.readings import Feature

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 from xml.etree.ElementTree import Element, fromstring
 from xml.sax.saxutils import escape
 
+from powerd.platforms.identity import Identity, short_name
 from powerd.platforms.libvirt.connection import Connection, api, unless
 from powerd.platforms.libvirt.definition import attributes, huge_pages, machine_type, values
-from powerd.platforms.libvirt.identity import Identity, short_name
 from powerd.platforms.libvirt.storage import Pool, Storage
 from powerd.platforms.readings import Feature, HostFacts, interned
 from powerd.settings.hosts import HostSettings

@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from powerd.cluster.reasons import Reason
+from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.activity import running_job, unsettled
 from powerd.platforms.libvirt.connection import Connection, Domain, api
 from powerd.platforms.libvirt.definition import Definition, parse_definition
 from powerd.platforms.libvirt.host import Host, model_features
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.mobility import Mobility, mobility
 from powerd.platforms.readings import interned
 from powerd.settings.root import Settings

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from powerd.cluster.states import MoveRecord
 from powerd.errors import PlatformError, UnsettledMoveError
+from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.connection import Connection, Domain, api, find, translated
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.preflight import objection
 from powerd.platforms.readers import in_background, within
 from powerd.settings.root import Settings

@@ -13,10 +13,10 @@ from powerd.cluster.states import MoveRecord
 from powerd.errors import PlatformError
 from powerd.platforms import memory
 from powerd.platforms.findings import Finding
+from powerd.platforms.identity import Identity
 from powerd.platforms.inventory import Inventory
 from powerd.platforms.libvirt.checks import check_pool
 from powerd.platforms.libvirt.connection import Connection, api, connected
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.migration import Migration
 from powerd.platforms.libvirt.reader import HostReader
 from powerd.platforms.readers import Readers, within

@@ -4,10 +4,10 @@ from xml.etree.ElementTree import fromstring, tostring
 
 from powerd.cluster.reasons import Reason
 from powerd.cluster.states import MoveRecord
+from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.connection import Connection, Domain, api, find, unless
 from powerd.platforms.libvirt.definition import Disk, attributes
 from powerd.platforms.libvirt.host import Host, active_services, describe_host
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.inspection import blocker, inspect, marked
 from powerd.platforms.libvirt.storage import Pool
 from powerd.platforms.readings import name_taken

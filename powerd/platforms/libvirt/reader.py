@@ -10,10 +10,10 @@ from typing import Any
 
 from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import VmState
+from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.activity import vm_state
 from powerd.platforms.libvirt.connection import Connection, Domain, api, close, connect, translated, unless
 from powerd.platforms.libvirt.host import Host, active_services, describe_host
-from powerd.platforms.libvirt.identity import Identity
 from powerd.platforms.libvirt.inspection import (
     RUNS_POWERD,
     Inspection,

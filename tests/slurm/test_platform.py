@@ -192,6 +192,10 @@ def test_a_node_that_cannot_be_powered_on_is_set_down_and_can_be_tried_again(slu
     wait_for(lambda: slurm.reason("n1") == "powerd: could not be powered on", "the failure")
     hosts = look(platform).hosts
     assert (hosts.readable[0], hosts.closed[0], hosts.resting, hosts.waking) == (False, False, set(), set())
+    job = slurm.submit("-w", "n1")
+    wait_for(lambda: "ReqNodeNotAvail" in slurm.run("squeue", "-h", "-o", "%r"), "Slurm to give up on the job")
+    assert [booking.named_hosts for booking in look(platform).bookings] == [("n1",)]
+    slurm.run("scancel", job)
     (slurm.folder / "n1.broken").unlink()
     platform.before_wake("n1")
     wait_for(lambda: slurm.state("n1") == "idle", "the node to take jobs")

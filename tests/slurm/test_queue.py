@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import pytest
+
 from powerd.platforms.slurm.arrivals import ArrivalWatch
 from powerd.platforms.slurm.jobs import SlurmJob
-from powerd.platforms.slurm.nodes import NodeType, SlurmNode
+from powerd.platforms.slurm.nodes import DRAINED_REASON, NodeType, SlurmNode
 from powerd.platforms.slurm.queue import in_reach, queue_bookings
 
 PARTITION = frozenset({"all"})
@@ -27,8 +29,8 @@ def job(number, node_count=1, cpus=8, **facts):
     return SlurmJob(str(number), PARTITION, node_count, cpus, **{"limit": 3600, "wants_nodes": True} | facts)
 
 
-def planned(*jobs):
-    return [(b.label, sorted(b.named_hosts), b.start) for b in queue_bookings(jobs, NODES, 0, 600)]
+def planned(*jobs, nodes=NODES):
+    return [(b.label, sorted(b.named_hosts), b.start) for b in queue_bookings(jobs, nodes, 0, 600)]
 
 
 def test_a_gpu_job_books_the_gpu_node_although_a_cpu_node_is_idle():
@@ -57,6 +59,24 @@ def test_nothing_is_booked_for_jobs_that_no_node_would_help():
     hopeless = [job(1, 4), job(2, gpus=1, gpu_models=frozenset({"a100"})), job(3, constraint="fast")]
     hopeless += [job(4, memory_mib=2000), job(5, required_nodes=("c4",)), job(6, wants_nodes=False)]
     assert planned(*hopeless) == []
+
+
+@pytest.mark.parametrize(
+    ("states", "reason"),
+    [
+        ({"idle", "drain", "not_responding"}, DRAINED_REASON),
+        ({"down", "powered_down"}, "ResumeTimeout reached"),
+    ],
+)
+def test_a_job_books_a_node_that_only_powerd_can_wake_if_it_needs_that_node(states, reason):
+    nodes = NODES | {"c1": SlurmNode("c1", CPU, frozenset(states), reason)}
+    assert planned(job(1, 3), nodes=nodes) == [("job 1", ["c1", "c2", "c3"], 600)]
+    assert planned(job(1, required_nodes=("c1",)), nodes=nodes) == [("job 1", ["c1"], 600)]
+
+
+def test_a_node_that_failed_to_wake_is_not_booked_while_others_will_do():
+    nodes = NODES | {"c1": SlurmNode("c1", CPU, frozenset({"down", "powered_down"}), "ResumeTimeout reached")}
+    assert planned(job(1, 2), nodes=nodes) == [("job 1", ["c2", "c3"], 600)]
 
 
 def test_a_job_for_either_of_two_partitions_books_the_same_node_in_the_eyes_of_both_pools():

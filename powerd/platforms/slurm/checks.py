@@ -1,7 +1,6 @@
 """Whether slurm.conf and powerd's configuration agree."""
 
 import math
-import os
 import sys
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from powerd.platforms.findings import Finding
 from powerd.platforms.slurm.commands import Slurm
 from powerd.platforms.slurm.configuration import SlurmConf, read_conf
 from powerd.platforms.slurm.nodes import NodeType, SlurmNode, read_nodes
+from powerd.platforms.slurm.rights import check_rights, password_is_private
 from powerd.settings.hosts import HostSettings
 from powerd.settings.root import Settings
 
@@ -34,20 +34,13 @@ def sleep_hazards(conf: SlurmConf, node: SlurmNode, host: HostSettings) -> Itera
     if (timeout := conf.seconds("ResumeTimeout", node)) < host.boot_time:
         text = f"ResumeTimeout is {timeout:.0f} s, so Slurm would mark a boot of {host.boot_time:.0f} s as failed"
         yield Finding("failure", _SUBJECT, text, f"set ResumeTimeout={math.ceil(2 * host.boot_time)} or more")
-    if Path(conf.text("ResumeProgram")).name == PROGRAMS["ResumeProgram"] and _password_is_private(conf, host):
+    if Path(conf.text("ResumeProgram")).name == PROGRAMS["ResumeProgram"] and password_is_private(conf, host):
         text = "ResumeProgram could not read its power driver's password, so no job could wake it"
         yield Finding("failure", host.name, text, "use a password_file that SlurmUser can read")
     if conf.runs_slurmctld(node):
         yield Finding("failure", host.name, "slurmctld runs on it", "set always_on for it")
     if conf.excludes(node):
         yield Finding("warning", host.name, "slurm.conf excludes it from power saving", "set always_on for it")
-
-
-def _password_is_private(conf: SlurmConf, host: HostSettings) -> bool:
-    """slurmctld gives its programs an empty environment, and only root can read systemd's credentials."""
-    if getattr(host.power, "password_credential", None):
-        return not conf.text("SlurmUser").endswith("(0)")
-    return bool(getattr(host.power, "password_env", None))
 
 
 def check_pool(settings: Settings, slurm: Slurm) -> list[Finding]:
@@ -63,7 +56,7 @@ def check_pool(settings: Settings, slurm: Slurm) -> list[Finding]:
         *(hazard for host, node in sleepers for hazard in sleep_hazards(conf, node, host)),
         *_programs(conf),
         *_timeouts(conf, sleepers, settings),
-        *_rights(conf),
+        *check_rights(conf),
         *_mixed_pool(members),
     ]
     if conf.saves_power and members:
@@ -107,13 +100,6 @@ def _timeouts(conf: SlurmConf, sleepers: Sequence[Member], settings: Settings) -
         if (timeout := conf.seconds("SuspendTimeout", node)) < host.shutdown_seconds:
             text = f"SuspendTimeout is {timeout:.0f} s, so a job may be given a node that is still shutting down"
             yield Finding("warning", _SUBJECT, text, f"set SuspendTimeout={math.ceil(host.shutdown_seconds)} or more")
-
-
-def _rights(conf: SlurmConf) -> Iterator[Finding]:
-    slurm_user = conf.text("SlurmUser")
-    if os.geteuid() and not slurm_user.endswith(f"({os.geteuid()})"):
-        text = f"this user is neither root nor {slurm_user}, so Slurm may refuse to drain nodes or to show all jobs"
-        yield Finding("warning", "Slurm", text, "run powerd as SlurmUser, or give its user AdminLevel=Administrator")
 
 
 def _mixed_pool(members: Sequence[Member]) -> Iterator[Finding]:

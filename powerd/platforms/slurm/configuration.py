@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from powerd.platforms.identity import short_name
 from powerd.platforms.slurm.commands import Slurm
 from powerd.platforms.slurm.nodes import SlurmNode
 from powerd.platforms.slurm.notation import host_list
@@ -47,9 +48,13 @@ class SlurmConf:
         partitions = self.text("SuspendExcParts").split(",")
         return node.name in host_list(nodes) or not node.type.partitions.isdisjoint(partitions)
 
+    @property
+    def controllers(self) -> set[str]:
+        hosts = (value for key, value in self.values.items() if key.startswith("SlurmctldHost["))
+        return {short_name(host.partition("(")[0]) for host in hosts}
+
     def runs_slurmctld(self, node: SlurmNode) -> bool:
-        hosts = (value.partition("(")[0] for key, value in self.values.items() if key.startswith("SlurmctldHost["))
-        return any(host in (node.name, node.hostname) for host in hosts)
+        return not self.controllers.isdisjoint(node.short_names)
 
 
 def read_conf(slurm: Slurm, deadline: float) -> SlurmConf:

@@ -18,6 +18,7 @@ _FIELDS = (
 )
 # Any other reason is a hold, a dependency, a limit or a fault, which no further node would lift.
 _WANTS_NODES = re.compile(r"(None|Resources|Priority|BeginTime|WaitingForScheduling|NodeDown)$|Nodes required for job")
+_NAMED_NODE_IS_OUT = "ReqNodeNotAvail, UnavailableNodes"
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 )
@@ -96,11 +97,16 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         limit=limit,
         eligible=eligible or 0.0,
         priority=priority,
-        wants_nodes=pending and free_to_start and bool(_WANTS_NODES.match(row["Reason"])),
+        wants_nodes=pending and free_to_start and _lacks_nodes(row),
         nodes=() if pending else host_list(row["NodeList"]),
         ended=ended,
         end=end if end and not pending and (ended or limit < math.inf) else math.inf,
     )
+
+
+def _lacks_nodes(row: Mapping[str, str]) -> bool:
+    reason = row["Reason"]
+    return bool(_WANTS_NODES.match(reason) or (row["ReqNodes"] and reason.startswith(_NAMED_NODE_IS_OUT)))
 
 
 def _gpus(row: Mapping[str, str], node_count: int) -> tuple[int, frozenset[str]]:

@@ -1,11 +1,11 @@
 """Nodes, as sinfo shows them."""
 
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from powerd.errors import PlatformError
+from powerd.platforms.identity import own_name, short_name
 from powerd.platforms.slurm.commands import Slurm
 from powerd.platforms.slurm.notation import gpus_in
 
@@ -112,8 +112,12 @@ class SlurmNode:
         return min(1.0, self.type.share(self.used_cpus, self.used_mib, self.used_gpus))
 
     @property
+    def short_names(self) -> tuple[str, str]:
+        return short_name(self.name), short_name(self.hostname)
+
+    @property
     def is_this_machine(self) -> bool:
-        return socket.gethostname().partition(".")[0] in (self.name, self.hostname.partition(".")[0])
+        return own_name() in self.short_names
 
     def describe(self) -> str:
         return "+".join(sorted(self.states)) + (f" ({self.reason})" if self.reason else "")

@@ -1,6 +1,7 @@
 """Plans the pending jobs on the cluster's nodes, to learn which nodes must be up and when."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -53,6 +54,7 @@ def queue_bookings(jobs: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], now
     if not pending:
         return []
     free_in = _free_in(jobs, nodes.values(), now, boot)
+    free_in |= dict.fromkeys(_worth_another_try(pending[:_MOST_TASKS], nodes, free_in), boot)
     # The planner gives ties to the earlier option, so GPUs and large memory are left for the jobs that need them.
     types = sorted({nodes[name].type for name in free_in}, key=lambda t: (t.gpus, t.memory_mib, sorted(t.partitions)))
     resource = {node_type: str(number) for number, node_type in enumerate(types)}
@@ -90,7 +92,7 @@ def _free_in(jobs: Iterable[SlurmJob], nodes: Collection[SlurmNode], now: float,
         node.name: 0.0 if node.up else boot
         for node in nodes
         if not (node.closed or node.failed_to_wake or "reserved" in node.states)
-        and (node.up or node.waking or not node.states.isdisjoint({"powered_down", "powering_down"}))
+        and (node.up or node.waking or node.marked or not node.states.isdisjoint({"powered_down", "powering_down"}))
     }
     for job in jobs:
         if not job.ended:
@@ -100,6 +102,17 @@ def _free_in(jobs: Iterable[SlurmJob], nodes: Collection[SlurmNode], now: float,
                 if name in free_in:
                     free_in[name] = max(free_in[name], left)
     return free_in
+
+
+def _worth_another_try(pending: Sequence[SlurmJob], nodes: Mapping[str, SlurmNode], usable: Iterable[str]) -> list[str]:
+    """The nodes that failed to wake, and that some job cannot do without. Slurm never tries them again."""
+    if not (failed := [node for node in nodes.values() if node.failed_to_wake and not node.closed]):
+        return []
+    counts = Counter(nodes[name].type for name in usable).items()
+    short = [job for job in pending if not any(job.runs_on(t) and job.nodes_needed(t) <= n for t, n in counts)]
+    types = {t for t in {node.type for node in failed} if any(job.runs_on(t) for job in short)}
+    required = {name for job in pending for name in job.required_nodes}
+    return [node.name for node in failed if node.name in required or node.type in types]
 
 
 def _bundles(pending: Iterable[SlurmJob], types: Sequence[NodeType], now: float) -> Iterator[_Bundle]:

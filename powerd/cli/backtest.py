@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from powerd.cli.context import AsJson, Overrides, optional_settings
+from powerd.cli.context import AsJson, Overrides, optional_settings, parse_option
 from powerd.cli.output import print_facts, print_json, print_table, progress, writable
 from powerd.cli.trace_options import with_trace_options
 from powerd.cluster.reasons import span
@@ -58,10 +58,7 @@ def backtest(
 def _seconds(horizon: str) -> float:
     from powerd.settings.units import parse_duration
 
-    try:
-        seconds = parse_duration(horizon)
-    except ValueError as error:
-        raise BadInputError(f"--horizon: {error}") from error
+    seconds = parse_option("--horizon", parse_duration, horizon)
     if seconds <= 0:
         raise BadInputError("--horizon must be more than 0")
     return seconds

@@ -1,13 +1,18 @@
 """The options that all commands share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from powerd.errors import BadInputError
+
 if TYPE_CHECKING:
     from powerd.settings.root import Settings
+
+T = TypeVar("T")
 
 DEFAULT_CONFIG = Path("/etc/powerd/config.yaml")
 
@@ -44,3 +49,11 @@ def _load(path: Path | None, context: typer.Context, overrides: list[str] | None
     from powerd.settings.loading import load_settings
 
     return load_settings(path, [*context.obj.overrides, *(overrides or ())])
+
+
+def parse_option(option: str, parse: Callable[[str], T], text: str) -> T:
+    """`parse` raises ValueError, which becomes an error that names the option."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise BadInputError(f"{option}: {error}") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from powerd.cli.context import DEFAULT_CONFIG, Overrides
-from powerd.cli.output import writable
+from powerd.cli.output import print_aside, writable
 from powerd.cli.trace_options import Decimal
 from powerd.cluster.reasons import printable
 from powerd.errors import BadInputError
@@ -72,7 +72,7 @@ def init(
             changes.append(f"policy.migrate={_asked() if migrate is None else migrate}")
         settings = settings_from(starter_tree(listed.entries), Path(), changes)
     for note in listed.notes:
-        print(f"powerd: {printable(note)}", file=sys.stderr)
+        print_aside(note)
     if printing:
         sys.stdout.buffer.write(starter_text(settings).encode())
     else:

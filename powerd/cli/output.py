@@ -13,6 +13,11 @@ from powerd.cluster.reasons import printable
 from powerd.errors import BadInputError
 
 
+def print_aside(text: str) -> None:
+    """On standard error, so that it stays out of results."""
+    print(f"powerd: {printable(text)}", file=sys.stderr)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(_plain(value), indent=2, allow_nan=False))
 

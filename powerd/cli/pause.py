@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from powerd.cli.context import Overrides, cluster_settings
+from powerd.cli.context import Overrides, cluster_settings, parse_option
 from powerd.cli.host_names import named_hosts
 from powerd.cli.sentences import print_lines
 from powerd.cluster.reasons import some_names
@@ -49,10 +49,7 @@ def pause(
 def _length(duration: str) -> float:
     from powerd.cli.moments import parse_length
 
-    try:
-        seconds = parse_length(duration)
-    except ValueError as error:
-        raise BadInputError(f"--for: {error}") from None
+    seconds = parse_option("--for", parse_length, duration)
     if not seconds:
         raise BadInputError("--for must be more than 0; without it a pause lasts until `powerd resume`")
     return seconds

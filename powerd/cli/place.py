@@ -1,12 +1,11 @@
 """`powerd place`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings
-from powerd.cli.output import print_json, print_table
+from powerd.cli.context import DEFAULT_CONFIG, AsJson, Overrides, cluster_settings, parse_option
+from powerd.cli.output import print_aside, print_json, print_table
 from powerd.cli.pools import choose_pool
 from powerd.cluster.reasons import printable, size
 from powerd.errors import BadInputError, PowerdError
@@ -44,7 +43,7 @@ def place(
     settings = cluster_settings(context, overrides)
     wanted, pool = Wanted(vcpus, mib, name, huge_pages, _profile(settings, profile, name)), _pool(settings, pool)
     if wake:
-        found, held_until = take_room(settings, pool, wanted, context.obj.config or DEFAULT_CONFIG, _tell)
+        found, held_until = take_room(settings, pool, wanted, context.obj.config or DEFAULT_CONFIG, print_aside)
     else:
         found, held_until = find_room(settings, pool, wanted), None
     answer: dict[str, Any] = _answer(found, wake) | {"pool": pool, "held_until": held_until}
@@ -56,7 +55,7 @@ def place(
         print(answer["uri"])
     else:
         for entry in answer["rejected"]:
-            _tell(f"{entry['host']}: {entry['reason']}")
+            print_aside(f"{entry['host']}: {entry['reason']}")
     if not answer["host"]:
         who = "no running host" if answer["would_wake"] else "no host that is running or that powerd can wake"
         raise PowerdError(f"{who} has room for {vcpus} vCPU{'s' * (vcpus > 1)} and {size(mib)}")
@@ -65,10 +64,7 @@ def place(
 def _mib(memory: str) -> float:
     from powerd.settings.units import parse_mib
 
-    try:
-        mib = parse_mib(memory)
-    except ValueError as error:
-        raise BadInputError(f"--memory: {error}") from None
+    mib = parse_option("--memory", parse_mib, memory)
     if not 1 <= mib <= _MOST_MIB:
         raise BadInputError(f"--memory must be between 1 MiB and {size(_MOST_MIB)}")
     return mib
@@ -132,7 +128,3 @@ def _print_ranking(answer: dict[str, Any]) -> None:
         print(printable(f"The {scorer} scorer abstains: {why}"))
     if answer["would_wake"]:
         print(printable(f"With --wake, powerd would wake {answer['would_wake']} for it."))
-
-
-def _tell(news: str) -> None:
-    print(f"powerd: {printable(news)}", file=sys.stderr, flush=True)

@@ -1,12 +1,13 @@
 """The work behind `powerd reserve`. It imports what is slow, so it is loaded only when that runs."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from math import inf
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from powerd.cli.context import parse_option
 from powerd.cli.moments import parse_length, parse_moment, show_moment
 from powerd.cli.output import print_json, print_table
 from powerd.cli.pools import choose_pool
@@ -20,8 +21,6 @@ from powerd.settings.root import Settings
 from powerd.settings.units import parse_mib
 from powerd.settings.windows import Window
 from powerd.store.client import Client
-
-T = TypeVar("T")
 
 _WEEK = 7 * 86400
 _MOST_YEARS = 10
@@ -62,8 +61,8 @@ class Desk:
         if not self.settings.hosts:
             raise BadInputError("the configuration lists no hosts")
         pool, start = choose_pool(wish.pool, self.settings.pool_names), self.start(wish.start)
-        window = _parsed("--every", Window.parse, wish.every) if wish.every is not None else None
-        mib = _parsed("--memory", _memory, wish.memory) if wish.memory is not None else None
+        window = parse_option("--every", Window.parse, wish.every) if wish.every is not None else None
+        mib = parse_option("--memory", _memory, wish.memory) if wish.memory is not None else None
         for option, amount in (("--cores", wish.cores), ("--memory", mib), ("--hosts", wish.hosts)):
             if amount is not None and not 0 < amount < _MOST_AMOUNT:
                 raise BadInputError(f"{option} must be above 0 and below {_MOST_AMOUNT:.0e}")
@@ -118,7 +117,7 @@ class Desk:
         if wish.until is not None:
             end = self._moment("--until", wish.until, start + 1)
         elif wish.length is not None:
-            end = self._in_reach("--for", start + _parsed("--for", parse_length, wish.length))
+            end = self._in_reach("--for", start + parse_option("--for", parse_length, wish.length))
         elif wish.every is not None:
             return inf
         else:
@@ -129,7 +128,9 @@ class Desk:
 
     def _moment(self, option: str, text: str, not_before: float) -> float:
         zone = self.settings.zone
-        return self._in_reach(option, _parsed(option, lambda it: parse_moment(it, self.now, zone, not_before), text))
+        return self._in_reach(
+            option, parse_option(option, lambda it: parse_moment(it, self.now, zone, not_before), text)
+        )
 
     def _in_reach(self, option: str, moment: float) -> float:
         if moment > self.now + _MOST_YEARS * 366 * 86400:
@@ -202,10 +203,3 @@ def _memory(text: str) -> float:
     if 0 < mib < 1024 and text.strip()[-1].isdigit():
         raise ValueError(f"{text!r} needs a unit, as in {text.strip()}G")
     return mib
-
-
-def _parsed(option: str, parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise BadInputError(f"{option}: {error}") from None

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from powerd.cli.context import AsJson, Overrides, cluster_settings
-from powerd.cli.output import print_json
+from powerd.cli.context import AsJson, Overrides, cluster_settings, parse_option
+from powerd.cli.output import print_aside, print_json
 from powerd.cluster.reasons import printable, span
 from powerd.cluster.states import OURS, HostState
 from powerd.errors import BadInputError, PowerdError, StoreError
@@ -51,7 +51,7 @@ def wake(
         except StoreError as error:
             trouble = str(error)
     if trouble:
-        print(f"powerd: waking without the database: {printable(trouble)}", file=sys.stderr)
+        print_aside(f"waking without the database: {trouble}")
     tell = (lambda _: None) if as_json else _tell
     for result in results:
         tell(result)
@@ -72,10 +72,7 @@ def _end_of(hold: str | None) -> float | None:
 
     if hold is None:
         return None
-    try:
-        return time.time() + parse_length(hold)
-    except ValueError as error:
-        raise BadInputError(f"--hold: {error}") from None
+    return time.time() + parse_option("--hold", parse_length, hold)
 
 
 def _chosen(settings: "Settings", records: "Records | None", asleep: bool) -> tuple[list[str], list["Wakening"]]:

@@ -14,8 +14,6 @@ from powerd.files.table import Codes, Table
 from powerd.files.tables import read_table
 from powerd.files.trace_columns import Layout, find_layout, known_names, read_demand
 
-__all__ = ["TotalsTrace", "TraceColumns", "VmTrace", "read_trace"]
-
 MAX_VM_STEPS = 100_000_000
 
 _AS_FOUND = TraceColumns()

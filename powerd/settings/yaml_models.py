@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from powerd.errors import BadInputError
 from powerd.settings.passwords import INLINE_PASSWORD, without_passwords
 from powerd.settings.section import Section
-from powerd.settings.yaml_tree import Node, read_tree, shown_key
+from powerd.settings.yaml_tree import Node, shown_key
 from powerd.spelling import suggest
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -32,11 +32,6 @@ _EXPECTED = {
     "dict": "keys and values, such as 'key: value'",
     "model": "keys and values, such as 'key: value'",
 }
-
-
-def read_model(path: Path, model: type[Model]) -> Model:
-    """Raises BadInputError. Paths in the file are relative to its folder."""
-    return Document(read_tree(path), path.absolute().parent).validate(model)
 
 
 def folded(name: str) -> str:

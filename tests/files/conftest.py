@@ -3,7 +3,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from powerd.files.traces import TraceColumns, read_trace
+from powerd.files.options import TraceColumns
+from powerd.files.traces import read_trace
 
 
 @pytest.fixture

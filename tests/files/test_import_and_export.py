@@ -11,9 +11,10 @@ from powerd.cli.history_options import read_period
 from powerd.cli.pools import choose_pool
 from powerd.cluster.records import Sample
 from powerd.errors import BadInputError
+from powerd.files.demand import TotalsTrace
 from powerd.files.importing import add_history
 from powerd.files.resampling import resample
-from powerd.files.traces import TotalsTrace, read_trace
+from powerd.files.traces import read_trace
 from powerd.forecast.demand import DemandForecaster
 from powerd.settings.root import Settings
 from powerd.store.client import Client

@@ -153,6 +153,7 @@ class Drill:
         self.runner.let_go()
         self.clock += seconds
         self.controller.clock_jumped(seconds, self.clock + STEP)
+        self.inspector.jump = seconds
         self.inspector.moved_at = {name: at + seconds for name, at in self.inspector.moved_at.items()}
 
     def state(self, host):

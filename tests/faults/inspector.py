@@ -15,6 +15,8 @@ class Inspector:
         self.broken = []
         self.handed, self.asked_nicely, self.started_workers, self.sent = set(), set(), set(), set()
         self.paused, self.moved_at = {}, {}
+        self.jump = 0.0
+        """How far the clock was set since the ledger was last stored."""
 
     def require(self, holds, rule):
         if not holds:
@@ -62,6 +64,7 @@ class Inspector:
             request = self.drill.store.handled.pop(0)
             if request.kind in ("pause", "resume"):
                 self.paused[request.host] = math.inf if request.kind == "pause" else 0
+        jump, self.jump = self.jump, 0.0
         states = Counter(record.state for record in after.hosts)
         for event in (event for event in events if event.time == now):
             row = self.names.index(event.host) if event.host else None
@@ -69,10 +72,12 @@ class Inspector:
                 self._leaving(event, before.hosts[row], after, states)
             elif event.kind == "power_on":
                 was = before.hosts[row]
-                rested = now - was.switched_at >= self.settings.min_off
-                self.require(urgent or rested or was.state is not HostState.STOPPING, f"{event.host} flapped")
-                self.require(urgent or rested or was.state is not HostState.ASLEEP, f"{event.host} flapped")
-                self.require(urgent or states[HostState.BOOTING] <= limits.boots + self._self_started(after), "boots")
+                rested = now - jump - was.switched_at >= self.settings.min_off
+                slept = was.state in (HostState.STOPPING, HostState.ASLEEP)
+                self.require(urgent or rested or not slept, f"{event.host} woke too soon")
+                self.require(
+                    urgent or states[HostState.BOOTING] <= limits.boots + self._self_started(after), "too many boots"
+                )
                 self.require(not self.paused.get(event.host), f"{event.host} was woken while paused")
                 self.require(event.host not in room.answered or was.failures, f"{event.host} was on already")
             elif event.kind == "migrate":
@@ -104,7 +109,7 @@ class Inspector:
         self.require(event.kind == "drain" or states[HostState.STOPPING] <= limits.shutdowns + 1, "too many shutdowns")
         self.require(not self.settings.hosts[self.names.index(host)].always_on, f"{host} is always on")
         self.require(host != room.runs_powerd, f"{host} runs powerd")
-        self.require(self.drill.clock - was.switched_at >= self.settings.min_on, f"{host} flapped")
+        self.require(self.drill.clock - was.switched_at >= self.settings.min_on, f"{host} left too soon")
         hosts = zip(room.machines.values(), after.hosts, strict=True)
         staying = [
             machine for machine, record in hosts if record.state is HostState.ON and machine.name in room.answered

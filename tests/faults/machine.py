@@ -104,6 +104,13 @@ class FaultyRoom(RuleBasedStateMachine):
     def a_vm_appears(self, guest):
         self.drill.start_guest(**guest)
 
+    @rule(full=st.sets(HOSTS, min_size=1, max_size=3), ticks=st.sampled_from([30, 10]))
+    def some_hosts_fill_up(self, full, ticks):
+        for host in sorted(full) if len(self.drill.room.guests) < 12 else ():
+            for _ in range(4):
+                self.drill.start_guest(host, memory_mib=4096)
+        self.drill.run(ticks)
+
     @rule(index=st.integers(0, 20), host=st.none() | HOSTS)
     def a_person_deletes_or_moves_a_vm(self, index, host):
         room = self.drill.room

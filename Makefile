@@ -24,7 +24,7 @@ soak: .venv/.dev$(LIBVIRT)
 	$(BIN)/python -m tests.faults.soak
 
 benchmarks: .venv/.dev$(LIBVIRT)
-	@for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
+	@for script in benchmarks/[a-z]*.py; do echo "== $$script"; PYTHONPATH=. $(BIN)/python $$script || exit; done
 
 example: .venv/.base
 	$(BIN)/python -m powerd.settings.example > config.example.yaml

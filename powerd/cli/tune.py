@@ -118,6 +118,6 @@ def _print(advice: "Advice", settings: "Settings") -> None:
         "keep": f"Keep your settings: nothing saves notably more within {limit}. In the later period they {figures}.",
         "confirmed": f"The marked settings save most within {limit}, and in the later period {figures}. Paste this:",
         "unconfirmed": f"The marked settings did not hold up in the later period, where they {figures}. Keep yours.",
-        "out-of-reach": f"Nothing stays within {limit}; the marked settings come closest. Try more spare_hosts, or more hosts.",
+        "out-of-reach": f"Nothing stays within {limit}; the marked ones come closest. Try more spare_hosts, or hosts.",
     }
     print(f"\n{sentences[advice.verdict]}")

@@ -21,3 +21,5 @@ class Booking:
     """It belongs to an urgent workflow, which later urgent ones wait for and do not pre-empt."""
     profile: str | None = None
     """The application profile of the VM that room is held for."""
+    huge: bool = False
+    """The room that is held is in huge pages."""

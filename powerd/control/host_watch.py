@@ -34,6 +34,10 @@ class HostWatch:
         for row, name in enumerate(self._names):
             if name not in hands.drivers and books.host(row).wakeable:
                 books.edit(row, wakeable=False)
+            if (record := books.host(row)).state is HostState.ON and record.setbacks and record.problem:
+                # The last controller may have left it closed. The wait keeps a new sleep from racing the opening.
+                self._unopened.add(row)
+                books.edit(row, retry_at=max(record.retry_at, now + waits.back_off(settings, 0)))
         self.restart_clock(now)
 
     def restart_clock(self, now: float) -> None:

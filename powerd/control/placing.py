@@ -88,7 +88,7 @@ def _hold(
 ) -> bool:
     assert found.host is not None
     name = found.situation.fleet.names[found.host]
-    facts = {"cores": float(found.guest.mean[0]), "memory_mib": wanted.memory_mib}
+    facts = {"cores": float(found.guest.mean[0]), "memory_mib": wanted.memory_mib, "huge": float(wanted.huge_pages)}
     try:
         client = Client(settings.database, "live", settings.database_login)
         client.add_request(Request("hold_room", span[0], name, span[1], facts, profile=wanted.profile))

@@ -21,7 +21,7 @@ from powerd.control.notes import Note
 from powerd.control.publishing import inventory, pool_status
 from powerd.policy.rules import FLEETING
 
-log = logging.getLogger("powerd")
+log = logging.getLogger(__name__)
 
 _MOST_UNSAVED_ROWS = 50_000
 _SAMPLES_BETWEEN_CHECKPOINTS = 12

@@ -54,6 +54,7 @@ def apply_request(request: Request, books: Books, settings: Settings, fleet: Fle
                 mib,
                 named_hosts=(request.host,),
                 profile=request.profile,
+                huge=bool(request.facts.get("huge")),
             )
             books.amend(holds=(*(other for other in books.ledger.holds if other.end > now and other != hold), hold))
         case "proved":

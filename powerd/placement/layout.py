@@ -31,12 +31,12 @@ class Layout:
         self.destination = situation.destination.copy()
         self.open = situation.receiving & (hosts.cores > 0)
         """The hosts that may be given a VM."""
-        held_cores, self.held_mib = _held_room(situation)
+        held_cores, self.held_mib, self.held_huge_mib = _held_room(situation)
         self.mean = self._by_host(usage.mean) + (hosts.fixed_cpu + held_cores)
         """A row for each future, and a column for each host."""
         self.variance = self._by_host(usage.variance)
         self.free_mib = situation.usable_mib - hosts.fixed_mib - self.held_mib
-        self.free_huge_mib = hosts.huge_mib.copy()
+        self.free_huge_mib = hosts.huge_mib - self.held_huge_mib
         self.total_mib = situation.usable_mib + hosts.huge_mib
         self._take_memory()
         self.population = np.bincount(self.destination - NOWHERE, minlength=len(hosts) + 1)[1:]
@@ -70,6 +70,7 @@ class Layout:
         """Free the memory that is held, or kept for moves that have not begun, as a VM that starts would take it."""
         situation, vms = self.situation, self.situation.snapshot.vms
         self.free_mib += self.held_mib
+        self.free_huge_mib += self.held_huge_mib
         for move in situation.ledger.moves.values():
             if move.started is None and (vm := vms.row_of.get(move.vm_id)) is not None and vms.active[vm]:
                 free = self.free_huge_mib if vms.huge[vm] else self.free_mib
@@ -83,7 +84,7 @@ class Layout:
         return np.flatnonzero(self.destination == host)
 
     def occupied(self) -> Mask:
-        return np.asarray(self.population + self.situation.snapshot.hosts.jobs + self.held_mib > 0)
+        return np.asarray(self.population + self.situation.snapshot.hosts.jobs + self.held_mib + self.held_huge_mib > 0)
 
     def cpu(self) -> Floats:
         """Each host's expected load."""
@@ -161,10 +162,10 @@ def open_holds(situation: Situation) -> list[Booking]:
     ]
 
 
-def _held_room(situation: Situation) -> tuple[Floats, Floats]:
-    cores, mib = np.zeros(len(situation.fleet.names)), np.zeros(len(situation.fleet.names))
+def _held_room(situation: Situation) -> tuple[Floats, Floats, Floats]:
+    cores, mib, huge_mib = np.zeros((3, len(situation.fleet.names)))
     for hold in open_holds(situation) if situation.ledger.holds or situation.outlook.bookings else ():
         row = situation.fleet.row_of[hold.named_hosts[0]]
         cores[row] += hold.cores
-        mib[row] += hold.memory_mib
-    return cores, mib
+        (huge_mib if hold.huge else mib)[row] += hold.memory_mib
+    return cores, mib, huge_mib

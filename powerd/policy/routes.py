@@ -38,7 +38,7 @@ def find_route(draft: Draft, host: int) -> Route | Reason:
     vms = situation.snapshot.vms
     if len(resting := rows[~draft.movable[rows] | (vms.host[rows] != host)]):
         return cannot_leave(vms, int(resting[0]))
-    if situation.snapshot.occupants[host] != len(rows) or layout.held_mib[host]:
+    if situation.snapshot.occupants[host] != len(rows) or layout.held_mib[host] or layout.held_huge_mib[host]:
         return Reason("needed", "a VM is leaving it or is about to start on it")
     start = layout.fork()
     start.open &= situation.drain_targets

@@ -47,6 +47,12 @@ class SimulatedCluster:
             self._power = self._hosts = None
         self.now = now
 
+    def skip(self, seconds: float) -> None:
+        """Lets time pass in which no boot or shutdown gets any further."""
+        for times in (self._up_at, self._off_at):
+            times[times > self.now] += seconds
+        self._power = None
+
     def power(self) -> tuple[float, Mask, Mask]:
         """When a host next comes up or goes off by itself, which hosts are up, and which draw power."""
         if self._power is None:

@@ -85,6 +85,10 @@ class _Player:
         for number, next_row in enumerate(feeds.rows(self._trace, self._hosts, self._settings), 1):
             start = origin + round((next_row.time - origin) / step) * step
             if start > now + step / 2:  # the first row, or one after a gap
+                # Nothing is simulated in a gap, or a boot across it would be learnt as that long.
+                for pool in self._controller.pools.values():
+                    cluster.skip(start - now)
+                    pool.shift_clock(start - now, start)
                 cluster.feed(replace(row, measured=False))
                 self._tick(start)
                 now = start

@@ -47,12 +47,13 @@ class CrowdedRoom(RuleBasedStateMachine):
 
     @rule(seed=st.integers(0, 10**6))
     def time_passes(self, seed):
-        limits = {"boots": 1, "drains": 2, "shutdowns": 1, "migrations": 3, "migrations_per_host": 1}
-        policy = {"spare_hosts": 0, "vm_cooldown": 0}
-        crowded = drill.Drill(planner=drill.reckless_planner(seed), policy=policy, limits=limits)
-        for host in "aaaabbbbcccdddef":
-            crowded.start_guest(host, memory_mib=4096)
-        crowded.run(100)
+        for per_host in (1, 4):
+            limits = {"boots": 1, "drains": 2, "shutdowns": 1, "migrations": 4, "migrations_per_host": per_host}
+            policy = {"spare_hosts": 0, "vm_cooldown": 0}
+            crowded = drill.Drill(planner=drill.reckless_planner(seed), policy=policy, limits=limits)
+            for host in "aaaabbbbcccdddef":
+                crowded.start_guest(host, memory_mib=4096)
+            crowded.run(60)
 
 
 class StubbornRoom(RuleBasedStateMachine):

@@ -143,3 +143,9 @@ def test_a_selector_cannot_name_a_host_that_was_not_offered_for_a_new_vm(answer,
     situation = pool([Host(gib=4), *asleep(2)])
     plugins = replace(load_plugins(situation.settings), selector=Wayward())
     assert advise(situation, plugins, new_guest(situation, 2, 8 * GIB)).to_wake == woken
+
+
+def test_held_huge_pages_are_counted_apart():
+    hold = Booking("new", NOW - 9, NOW + 9, 1, 12 * GIB, named_hosts=("h0",), huge=True)
+    situation = pool(on(gib=16, huge_gib=16), ledger={"holds": (hold,)})
+    assert (order(situation, huge=True), order(situation)) == ([], [0])

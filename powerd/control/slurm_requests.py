@@ -1,4 +1,4 @@
-"""Carries out what slurmctld asks of its SuspendProgram and ResumeProgram, without the daemon or the database."""
+"""Carries out what slurmctld asks of its SuspendProgram and ResumeProgram, without the daemon."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from threading import Semaphore
 
 from powerd.cluster.states import Power
 from powerd.control.hooks import Hooks
+from powerd.control.manual_wake import live_records
 from powerd.errors import PlatformError, PowerdError
 from powerd.platforms.slurm.boot_slots import boot_slot
 from powerd.platforms.slurm.commands import slurm_for
@@ -82,8 +83,11 @@ class SlurmRequests:
     def _place_in_rack(self, host: HostSettings, pause: float) -> AbstractContextManager[None]:
         if not host.rack:
             return nullcontext()
-        folder = self._slurm.ask(read_conf, 0.0, self._deadline()).state_folder
-        return boot_slot(folder, host.rack, self._settings.limits.boots_per_rack, pause)
+        try:
+            conf = self._slurm.ask(read_conf, 0.0, self._deadline())
+        except PlatformError:  # all nodes share one answer, and one failure must not keep them all off
+            conf = self._slurm.ask(read_conf, time.monotonic(), self._deadline())
+        return boot_slot(conf.state_folder, host.rack, self._settings.limits.boots_per_rack, pause)
 
     def _suspend(self, host: HostSettings) -> None:
         node = self._node(host.name, 0.0)
@@ -96,6 +100,8 @@ class SlurmRequests:
         power = gateway.status()
         if power is Power.OFF:
             return
+        if power is Power.UNKNOWN and not self._is_proved(host):
+            raise PowerdError("it has no BMC to ask, and `powerd doctor --cycle` has not proved that it wakes")
         self._run_hooks("before_sleep", {"host": host.name})
         jobs = self._slurm.ask(read_jobs, time.monotonic(), self._deadline())
         node = self._node(host.name, 0.0)
@@ -103,6 +109,10 @@ class SlurmRequests:
             raise PowerdError(f"Slurm has not powered it down, or has work for it: it is {node.describe()}")
         gateway.shut_down()
         self._tell(f"powered off {host.name}: Slurm asked for it")
+
+    def _is_proved(self, host: HostSettings) -> bool:
+        record = live_records(self._settings).get(host.name)
+        return record is not None and host.is_proved_by(record.proved_with)
 
     def _is_up(self, name: str, age: float) -> bool:
         with suppress(PlatformError):

@@ -209,3 +209,11 @@ def test_the_suspend_program_spares_working_always_on_and_unknown_nodes(slurm):
     assert "n2 was not switched: Slurm has not powered it down" in said
     assert "n3 was not switched: it is not among powerd's hosts" in said
     assert slurm.switched("off") == []
+
+
+def test_the_suspend_program_spares_a_node_that_is_not_known_to_wake(slurm):
+    power = {"driver": "command", "on": ["true"], "shutdown": ["touch", str(slurm.folder / "shut-down")]}
+    slurm.configure(host_defaults={}, hosts=[{"name": "n1", "power": power}])
+    slurm.run(slurm.folder / "powerd-slurm-suspend", "n1", check=False)
+    assert "has not proved that it wakes" in (slurm.folder / "programs.log").read_text()
+    assert not (slurm.folder / "shut-down").exists()

@@ -100,6 +100,8 @@ def options(
 
 
 def main() -> None:
+    # The matrices are small, and threads that spin beside them only waste CPU.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -37,5 +37,9 @@ class Books:
     def edit(self, row: int, **changes: Any) -> None:
         self.write(row, replace(self.host(row), **changes))
 
+    def take_notes(self) -> list[Note]:
+        notes, self.notes = self.notes, []
+        return notes
+
     def amend(self, **changes: Any) -> None:
         self._ledger = replace(self._ledger, **changes)

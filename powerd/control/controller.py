@@ -115,7 +115,7 @@ class Controller:
             situation = replace(situation, trouble=trouble, other_boots=self._boots_outside(pool))
         plan = pool.planner(situation)
         ruling = release(situation, (*plan.actions, *due_cuts(situation)))
-        seen, pool.books.notes = pool.books.notes, []
+        seen = pool.books.take_notes()
         if pool.recorder and trouble is not _WINDING_DOWN:
             seen += pool.recorder.changed_verdicts(situation, plan)
         return _intend(Decision(pool, situation, plan.summary, ruling, seen))
@@ -205,7 +205,7 @@ class Controller:
         decisions = []
         for last in self._latest:
             last.pool.collect(now)
-            seen, last.pool.books.notes = last.pool.books.notes, []
+            seen = last.pool.books.take_notes()
             decisions.append(Decision(last.pool, last.after, last.summary, Ruling(), seen))
             decisions[-1].sentence = self._last_words.get(last.pool.name, last).sentence
         if decisions and not self._save(decisions, final=True):
@@ -221,7 +221,7 @@ def _intend(decision: Decision) -> tuple[Decision, list[Order]]:
         return decision, []
     books = decision.pool.books
     orders = write_intent(decision.situation, decision.ruling.released, books, decision.pool.hands)
-    decision.done, books.notes = books.notes, []
+    decision.done = books.take_notes()
     return decision, orders
 
 

@@ -22,7 +22,7 @@ from powerd.store.client import Client
 T = TypeVar("T")
 Records = Mapping[str, HostRecord]
 
-_CALLS_AT_ONCE = 64
+CALLS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _Waking:
         self._settings, self._names, self._wait, self._tell = settings, names, wait, tell
         self._hosts = settings.hosts
         self._records = [records.get(host.name, HostRecord()) for host in self._hosts]
-        self._calls = Semaphore(_CALLS_AT_ONCE)
+        self._calls = Semaphore(CALLS_AT_ONCE)
         racks = {host.rack for host in self._hosts if host.name in names}
         self._racks = {rack: _Rack(settings.limits.boots_per_rack if rack else len(self._hosts)) for rack in racks}
         # Hosts that the daemon is booting in the same racks go first, as they already draw their inrush.

@@ -8,7 +8,7 @@ from threading import Semaphore
 
 from powerd.cluster.states import Power
 from powerd.control.hooks import Hooks
-from powerd.control.manual_wake import live_records
+from powerd.control.manual_wake import CALLS_AT_ONCE, live_records
 from powerd.errors import PlatformError, PowerdError
 from powerd.platforms.slurm.boot_slots import boot_slot
 from powerd.platforms.slurm.commands import slurm_for
@@ -19,8 +19,6 @@ from powerd.power.gateway import Gateway, connect
 from powerd.settings.hosts import HostSettings
 from powerd.settings.root import Settings
 
-_CALLS_AT_ONCE = 64
-
 
 class SlurmRequests:
     """Each method says what it did through `tell`, and returns whether all went well."""
@@ -30,13 +28,13 @@ class SlurmRequests:
         self._hosts = {host.name: host for host in settings.hosts}
         self._slurm = slurm_for(settings.slurm)
         self._run_hooks = Hooks(settings)
-        self._calls = Semaphore(_CALLS_AT_ONCE)
+        self._calls = Semaphore(CALLS_AT_ONCE)
 
     def resume(self, names: Sequence[str]) -> bool:
         return self._for_each(names, self._resume, threads=len(names))
 
     def suspend(self, names: Sequence[str]) -> bool:
-        return self._for_each(names, self._suspend, threads=_CALLS_AT_ONCE)
+        return self._for_each(names, self._suspend, threads=CALLS_AT_ONCE)
 
     def _for_each(self, names: Sequence[str], act: Callable[[HostSettings], None], threads: int) -> bool:
         def attempt(name: str) -> bool:

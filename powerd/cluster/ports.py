@@ -193,8 +193,8 @@ class Store(Protocol):
     def controller_hosts(self, since: float) -> Mapping[str, Sequence[str]]:
         """What controllers have announced since then, by their names."""
 
-    def last_tick(self, pool: str) -> float:
-        """The time of the last one that was stored, or 0."""
+    def status(self, pool: str) -> PoolStatus | None:
+        """Of the last tick that was stored."""
 
     def host_records(self) -> Mapping[str, HostRecord]:
         """By name, those that have left the configuration included."""

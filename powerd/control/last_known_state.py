@@ -9,9 +9,15 @@ from powerd.cluster.columns import Floats
 from powerd.cluster.ledger import Ledger
 from powerd.cluster.snapshot import Hosts, Snapshot, VmState
 from powerd.cluster.states import HostState
+from powerd.cluster.status import PoolStatus
 
-Loads = Mapping[str, tuple[float, float]]
-"""CPU and memory in use, by host."""
+Loads = Mapping[int, tuple[float, float]]
+"""CPU and memory in use, by the host's row."""
+
+
+def stored_loads(status: PoolStatus | None, row_of: Mapping[str, int]) -> Loads:
+    hosts = status.hosts if status else ()
+    return {row_of[h.name]: (h.cpu, h.used_mib) for h in hosts if h.name in row_of and (h.cpu or h.used_mib)}
 
 
 def unread(names: tuple[str, ...], last: Snapshot | None, problem: str, now: float) -> Snapshot:
@@ -53,7 +59,7 @@ def _with_stored_load(snapshot: Snapshot, unseen: Loads) -> Snapshot:
     if not unseen:
         return snapshot
     hosts = snapshot.hosts
-    cpu, mib = np.array([unseen.get(name, (0.0, 0.0)) for name in hosts.names]).T
+    cpu, mib = np.array([unseen.get(row, (0.0, 0.0)) for row in range(len(hosts.names))]).T
     # The platform may remember some of it by itself.
     cpu, mib = np.maximum(cpu - snapshot.host_cpu, 0), np.maximum(mib - snapshot.host_mib, 0)
     return replace(snapshot, hosts=replace(hosts, fixed_cpu=hosts.fixed_cpu + cpu, fixed_mib=hosts.fixed_mib + mib))

@@ -23,7 +23,7 @@ from powerd.control.failures import Alarms
 from powerd.control.forecasting import Forecasting, Sampler
 from powerd.control.hooks import Hooks
 from powerd.control.host_reconciler import HOST_TASKS, HostReconciler
-from powerd.control.last_known_state import complete, unread, with_standbys
+from powerd.control.last_known_state import complete, stored_loads, unread, with_standbys
 from powerd.control.ledger_editor import LedgerEditor
 from powerd.control.migration_reconciler import MigrationReconciler
 from powerd.control.operations import HostOperations
@@ -104,7 +104,10 @@ class Pool:
         self.editor = LedgerEditor(
             store.ledger(name, fleet.names) if store else Ledger((HostRecord(),) * len(fleet.names))
         )
-        stored_at = store.last_tick(name) if store else now
+        last = store.status(name) if store else None
+        stored_at = last.time if last else 0.0
+        self._unseen = stored_loads(last, fleet.row_of)
+        """Of the hosts that have not answered since the start."""
         for row, record in enumerate(self.editor.ledger.hosts):
             if record.left_idle and abs(now - stored_at) > timeouts.longest_gap(settings, row):
                 self.editor.edit(row, left_idle=False)
@@ -212,10 +215,9 @@ class Pool:
         self._moves.reconcile(snapshot.vms, now, wakes_only)
         if self.collect(now, after_observing=True) or drained != self.editor.ledger.maintenance.keys():
             self.hosts.reconcile(snapshot)
-        if self.recorder:
-            self.recorder.drop_stored_loads(snapshot)
+        self._unseen = {row: load for row, load in self._unseen.items() if not snapshot.hosts.readable[row]}
         last_seen = snapshot.vms
-        snapshot = complete(snapshot, self.editor.ledger, self.recorder.unseen if self.recorder else {})
+        snapshot = complete(snapshot, self.editor.ledger, self._unseen)
         sampled = self._sample(snapshot)
         if (outdated := self.forecasting.observe(snapshot, self._can.batch)) and self.recorder:
             self.recorder.outdated.update(outdated)

@@ -19,12 +19,11 @@ from powerd.cluster.ports import Remembers, Store, TickRecord
 from powerd.cluster.reasons import Reason
 from powerd.cluster.records import Event, Sample, Supply, VmSample
 from powerd.cluster.situation import Situation
-from powerd.cluster.snapshot import Snapshot, Vms, VmState
+from powerd.cluster.snapshot import Vms, VmState
 from powerd.cluster.status import IN_LINE, POOL_NEED, Breakdown, PoolStatus
 from powerd.control.energy import EnergyMeter
 from powerd.control.events import PendingEvent
 from powerd.control.failures import Alarms
-from powerd.control.last_known_state import Loads
 from powerd.control.status import inventory, pool_status
 from powerd.policy.eligibility import freeze
 
@@ -46,9 +45,6 @@ class Recorder:
         self._alarms = alarms
         self._pool, self._fleet, self.meter = pool, fleet, EnergyMeter(fleet)
         self._checkpointed = {**checkpointed, "figures": self, curves.CHECKPOINT: self.meter}
-        self.unseen: Loads = {}
-        """The stored load of hosts that have not answered since the start."""
-        self._loads: Loads = {}
         self._stay_reasons: Mapping[int, Reason] = {}
         self._breakdown: Breakdown | None = None
         self._basis: object = None
@@ -69,21 +65,13 @@ class Recorder:
         load_checkpoints(self._checkpointed, pool, store.checkpoint)
 
     def dump(self) -> bytes:
-        figures = {"saved_wh": self.meter.saved_wh, "loads": self._loads, "verdicts": self._causes}
-        return json.dumps(figures | {"breakdown": self._stored_parts}).encode()
+        figures = {"saved_wh": self.meter.saved_wh, "verdicts": self._causes, "breakdown": self._stored_parts}
+        return json.dumps(figures).encode()
 
     def load(self, checkpoint: bytes) -> None:
         figures = json.loads(checkpoint)
         self.meter.saved_wh, self._causes = figures["saved_wh"], figures["verdicts"]
         self._stored_parts = figures.get("breakdown", "")
-        self._loads = self.unseen = {name: (cpu, mib) for name, (cpu, mib) in figures["loads"].items()}
-
-    def drop_stored_loads(self, snapshot: Snapshot) -> None:
-        if self.unseen:
-            rows, readable = self._fleet.row_of, snapshot.hosts.readable
-            self.unseen = {
-                name: load for name, load in self.unseen.items() if name in rows and not readable[rows[name]]
-            }
 
     def add_step(self, sample: Sample, provided: Sequence[float], expected: DemandOutlook | None, step: float) -> None:
         band: tuple[float | None, ...] = (None, None, None)
@@ -181,8 +169,6 @@ class Recorder:
         stepped = bool(kept.samples) or final
         if stepped:
             kept.energy += self.meter.take()
-            loads = zip(self._fleet.names, snapshot.host_cpu.tolist(), snapshot.host_mib.tolist(), strict=True)
-            self._loads = {name: (cpu, mib) for name, cpu, mib in loads if cpu or mib}
         for rows in (kept.events, kept.samples, kept.supply, kept.energy):
             del rows[:-_MOST_UNSAVED_ROWS]
         learnt = final or (stepped and self._samples % _SAMPLES_BETWEEN_CHECKPOINTS == 0)

@@ -73,8 +73,9 @@ def recorded_vms(client: Client, pool: str, since: float, until: float) -> VmTra
 
 def tied_vms(client: Client, pool: str) -> list[VmStatus]:
     """Those that could not leave their hosts at the latest tick, in either mode, or at a later import."""
-    latest = max(client, client.in_other_mode(), key=lambda view: view.last_tick(pool))
-    if (survey := client.survey(pool)) and survey.time > latest.last_tick(pool):
+    ticked = {view: status.time for view in (client, client.in_other_mode()) if (status := view.status(pool))}
+    latest = max(ticked, key=ticked.__getitem__, default=client)
+    if (survey := client.survey(pool)) and survey.time > ticked.get(latest, 0):
         return list(survey.tied)
     return [vm for vm in latest.inventory(pool) if vm.stays]
 

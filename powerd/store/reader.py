@@ -105,8 +105,8 @@ class Reader(ABC):
             for time, cpu, vcpus, mib in self._rows(query.order_by(demand.time))
         ]
 
-    def last_tick(self, pool: str) -> float:
-        return next((decode(PoolStatus, body).time for body in self._bodies(schema.statuses, pool)), 0.0)
+    def status(self, pool: str) -> PoolStatus | None:
+        return next((decode(PoolStatus, body) for body in self._bodies(schema.statuses, pool)), None)
 
     def inventory(self, pool: str) -> tuple[VmStatus, ...]:
         return next((decode(tuple[VmStatus, ...], body) for body in self._bodies(schema.inventories, pool)), ())

@@ -45,9 +45,9 @@ class MemoryStore:
         self._check()
         return {name: hosts for name, (time, hosts) in self._announced.items() if time >= since}
 
-    def last_tick(self, pool):
+    def status(self, pool):
         self._check()
-        return self.statuses[pool].time if pool in self.statuses else 0.0
+        return self.statuses.get(pool)
 
     def host_records(self):
         self._check()

@@ -399,3 +399,19 @@ def test_a_sleeping_host_without_its_power_section_is_a_failure(end):
     drill.restart()
     drill.run(5)
     assert not standing(drill)
+
+
+@pytest.mark.parametrize("change", ["stopped", "started", "grew busy"])
+def test_a_host_that_is_silent_after_a_restart_keeps_the_load_of_the_last_tick(change):
+    drill = Drill(forecast={"step": 300})
+    guest = drill.start_guest("a", 4096, 1.0)
+    drill.run_until(lambda: drill.store.samples["main"], 70)
+    guest.running, guest.cpu = change != "stopped", 3.0 if change == "grew busy" else 1.0
+    if change == "started":
+        drill.start_guest("a", 8192, 0.5)
+    drill.tick()
+    drill.room.machines["a"].faults.add("hung")
+    drill.restart()
+    drill.tick()
+    host = drill.store.statuses["main"].hosts[0]
+    assert (host.cpu, host.used_mib) == {"stopped": (0, 0), "started": (1.5, 12288), "grew busy": (3, 4096)}[change]

@@ -138,6 +138,9 @@ def test_every_checkpoint_is_taken_in(old, config, file_url, daemon, mode, caplo
         was, now = json.loads(data), json.loads(again)
         if name == "platform":  # in no order
             assert set(map(str, was.pop("holders"))) <= set(map(str, now["holders"]))
+        if name == "figures":  # the stored status has them too, and is what a restart reads
+            stored = {host.name: host.used_mib for host in Client(file_url, mode).status("default").hosts}
+            assert all(stored[host] == mib for host, (_, mib) in was.pop("loads").items())
         assert_kept(was, now)
     assert not caplog.records
 

@@ -24,7 +24,7 @@ from powerd.cluster.states import HostRecord, HostState
 from powerd.control.last_known_state import complete
 from powerd.control.ledger_editor import LedgerEditor
 from powerd.control.pool import Adapters, real_adapters
-from powerd.control.recorder import load_checkpoints
+from powerd.control.recorder import CHECKPOINT_STEPS, load_checkpoints
 from powerd.errors import PowerdError, StoreError
 from powerd.forecast.demand import DemandForecaster
 from powerd.forecast.vm_tracker import VmTracker
@@ -38,8 +38,6 @@ from powerd.store.client import Client
 
 HOLD_SECONDS = 300.0
 _MEASURING_SECONDS = 1.0
-# The recorder saves the VMs' statistics this often.
-_CHECKPOINT_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ def read_situation(settings: Settings, pool: str, adapters: Adapters, whole: boo
         from powerd.platforms.influx import CounterReader
 
         counters = dict(CounterReader(own).read(now))
-    long_off = tracker.long_off(snapshot, _CHECKPOINT_STEPS * own.forecast.step)
+    long_off = tracker.long_off(snapshot, CHECKPOINT_STEPS * own.forecast.step)
     outlook = Outlook(demand, tracker.usage(snapshot.vms), ledger.holds, counters, long_off)
     can = Capabilities.of(adapters.platform)
     migrates = own.policy.migrate and can.migrates

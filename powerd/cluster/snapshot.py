@@ -171,12 +171,16 @@ class Vms:
     def waiting(self) -> Mask:
         return np.asarray(self.state == VmState.WAITING.value)
 
+    @property
+    def really_on(self) -> Ints:
+        """Each VM's real host, in either mode."""
+        return self.host if self.real_host is None else self.real_host
+
     def active_on(self, host: int, really: bool = False) -> tuple[VmRef, ...]:
         """`really` looks past the placement of a dry-run."""
         if not self.ids:
             return ()
-        hosts = self.real_host if really and self.real_host is not None else self.host
-        rows = np.flatnonzero(self.active & (hosts == host)).tolist()
+        rows = np.flatnonzero(self.active & ((self.really_on if really else self.host) == host)).tolist()
         return tuple(VmRef(self.ids[row], self.names[row]) for row in rows)
 
 

@@ -19,8 +19,6 @@ from powerd.policy.guard import Ruling
 
 @dataclass
 class Decision:
-    """What one tick came to for one pool. It is put into words only if someone reads it."""
-
     pool: Pool
     situation: Situation
     summary: Reason

@@ -124,9 +124,7 @@ class EnergyMeter:
             self._sums[:] = 0
 
 
-def _really_elsewhere(snapshot: Snapshot) -> Floats | float:
+def _really_elsewhere(snapshot: Snapshot) -> Floats:
     """In dry-run a BMC measures the real placement: the cores by which that differs from the simulated one."""
     vms = snapshot.vms
-    if vms.real_host is None:
-        return 0.0
-    return np.bincount(vms.real_host - NOWHERE, vms.cpu, len(snapshot.hosts) + 1)[1:] - snapshot.per_host(vms.cpu)
+    return np.bincount(vms.really_on - NOWHERE, vms.cpu, len(snapshot.hosts) + 1)[1:] - snapshot.per_host(vms.cpu)

@@ -352,8 +352,7 @@ def _refs(vms: Vms, chosen: Mask) -> tuple[VmRef, ...]:
 
 def _outlasting(vms: Vms, host: int) -> tuple[VmRef, ...]:
     """The survivors, and the VMs whose orderly end their host remembers, as it would not after a boot."""
-    hosts = vms.host if vms.real_host is None else vms.real_host
-    stopped = np.isin(np.arange(len(vms)), list(vms.stopped)) & (hosts == host) & ~vms.autostart
+    stopped = np.isin(np.arange(len(vms)), list(vms.stopped)) & (vms.really_on == host) & ~vms.autostart
     return (*_survivors(vms, host), *_refs(vms, stopped))
 
 

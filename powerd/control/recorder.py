@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _MOST_UNSAVED_ROWS = 50_000
 _MOST_UNSAVED_VM_STEPS = 48
-_SAMPLES_BETWEEN_CHECKPOINTS = 12
+CHECKPOINT_STEPS = 12
 # This bounds the rows that a host with a wavering reason adds: so many in six hours, at the default step.
 _MOST_CHANGES, _CHANGES_STEPS = 24, 72
 _WAVERING = "wavering"
@@ -171,7 +171,7 @@ class Recorder:
             kept.energy += self.meter.take()
         for rows in (kept.events, kept.samples, kept.supply, kept.energy):
             del rows[:-_MOST_UNSAVED_ROWS]
-        learnt = final or (stepped and self._samples % _SAMPLES_BETWEEN_CHECKPOINTS == 0)
+        learnt = final or (stepped and self._samples % CHECKPOINT_STEPS == 0)
         wanted = {"figures": stepped, **dict.fromkeys(_LEARNT, learnt), **dict.fromkeys(self.outdated, True)}
         dumps = {name: source.dump() for name, source in self._checkpointed.items() if wanted.get(name, True)}
         return TickRecord(

@@ -185,9 +185,8 @@ def under_way(situation: Situation) -> tuple[str, ...]:
 
 def inventory(snapshot: Snapshot) -> tuple[VmStatus, ...]:
     vms, names = snapshot.vms, snapshot.hosts.names
-    real = vms.host if vms.real_host is None else vms.real_host
     states = [state.name.lower().replace("_", " ") for state in VmState]
-    columns = (column.tolist() for column in (vms.state, real, vms.host, vms.vcpus, vms.memory_mib))
+    columns = (column.tolist() for column in (vms.state, vms.really_on, vms.host, vms.vcpus, vms.memory_mib))
     return tuple(
         VmStatus(
             vms.names[row],

@@ -198,7 +198,7 @@ def pool_series(client: Client, settings: Settings, pool: str, start: float, end
 
     return Series(
         pool,
-        unit="cores" if settings.forecast.follow == "cpu" else "vCPUs",
+        unit=settings.forecast.unit,
         point_seconds=length,
         time=list(times),
         demand=means(settings.forecast.follow),

@@ -109,16 +109,14 @@ def _forecast(pool: PoolStatus, settings: Settings, now: float) -> str:
     basis = f"{pool.model}, {counted(pool.samples, 'sample')}"
     if not pool.forecast:
         return f"none yet ({basis})"
-    unit = "cores" if settings.forecast.follow == "cpu" else "vCPUs"
     expected, bound = max(p.forecast for p in pool.forecast), max(p.high95 for p in pool.forecast)
     end = when(pool.forecast[-1].time + settings.forecast.step, settings.zone, now)
-    peak, most = (f"{quantity(value)} {unit}" for value in (expected, bound))
+    peak, most = (f"{quantity(value)} {settings.forecast.unit}" for value in (expected, bound))
     return f"until {end}, a peak of {peak} is expected, and at most {most} (95%); {basis}"
 
 
 def coming_day(plan: DayPlan, settings: Settings, now: float) -> list[list[str]]:
     """A row for each three hours of the clock: its start, the forecast, its band, and the hosts expected to be on."""
-    unit = "cores" if settings.forecast.follow == "cpu" else "vCPUs"
     starts = {
         entry: datetime.fromtimestamp(plan.start + entry * plan.seconds, settings.zone)
         for entry in range(len(plan.forecast))
@@ -131,8 +129,8 @@ def coming_day(plan: DayPlan, settings: Settings, now: float) -> list[list[str]]
         rows.append(
             [
                 f"{starts[entries[0]]:%a %H:%M}",
-                f"{_range(plan.forecast[part])} {unit}",
-                f"{_range(plan.low95[part] + plan.high95[part])} {unit}",
+                f"{_range(plan.forecast[part])} {settings.forecast.unit}",
+                f"{_range(plan.low95[part] + plan.high95[part])} {settings.forecast.unit}",
                 _range(plan.hosts[part]) if plan.hosts else "not planned",
             ]
         )

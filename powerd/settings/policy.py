@@ -69,3 +69,7 @@ class ForecastSettings(Section):
 
     follow: Literal["cpu", "vcpus"] = "cpu"
     """What capacity follows: `cpu` in use and waited for, or allocated `vcpus`. Memory always has to fit."""
+
+    @property
+    def unit(self) -> str:
+        return "cores" if self.follow == "cpu" else "vCPUs"

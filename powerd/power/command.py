@@ -146,7 +146,7 @@ class Command:
         except TransientError as error:
             raise failure(f"the {key} command of {self._name} failed: {error}") from None
         if finished.status and not (key == "shutdown" and finished.lost_its_host):
-            raise failure(f"the {key} command of {self._name} failed: {masked(finished.complaint, password)[:200]}")
+            raise failure(f"the {key} command of {self._name} failed: {masked(finished.last_words, password)[-400:]}")
         return finished.output.strip()
 
     def _quoted(self, output: str) -> str:

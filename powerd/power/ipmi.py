@@ -10,7 +10,7 @@ from pydantic import Field
 
 from powerd.cluster.states import Power
 from powerd.errors import PowerError
-from powerd.power.errors import LoginError, TransientError, UnsupportedError
+from powerd.power.errors import LoginError, TransientError, UnsettledError, UnsupportedError
 from powerd.power.fields import Address, BmcSettings, Port, endpoint, metered
 from powerd.power.programs import Finished, run_program
 from powerd.settings.hosts import HostSettings
@@ -20,15 +20,19 @@ from powerd.settings.section import Seconds
 _EXCHANGES = 10
 _BAD_LOGIN = re.compile(r"rakp 2 hmac is invalid|unauthorized name|invalid name length|invalid integrity check value")
 _BAD_ROLE = re.compile(r"(unauthorized|invalid) role|set session privilege level to \w+ failed: \w")
-_BAD_CIPHER = re.compile(r"(invalid|no matching) (\w+ (algorithm|payload)|cipher suite)")
-_SILENT = re.compile(r"no (valid )?response|unable to [gs]et chassis|unable to send raw command [^:]*$")
+_BAD_CIPHER = re.compile(
+    r"(invalid|no matching|unsupported) (\w+ (algorithm|payload)|cipher suite)|algorithm \w+ is not what we requested"
+)
+_SILENT = re.compile(r"no (valid )?response|unable to [gs]et (chassis|dcmi)|unable to send raw command [^:]*$")
 _BUSY = re.compile(
     r"insufficient resources|node busy|out of space|timeout|in present state|initialization in progress|update mode"
     r"|duplicated request|failed: (command response could not|destination unavailable)"
 )
 _UNSUPPORTED = re.compile(r"invalid command|invalid data field|not supported|command disabled")
-_NEVER_A_SESSION = re.compile(r"too long|longer than|does not support ipmi")
-_SESSION_STEP = re.compile(r"rakp|open session|session privilege level to \w+ failed")
+_NEVER_A_SESSION = re.compile(r"too long|longer than")
+_SESSION_STEP = re.compile(r"rakp|open session|session privilege level to \w+ failed|auth capabilities error: \w")
+_LOST_IN_LOGIN = re.compile(r"no response from rakp|timeout in open session")
+_UNSETTLED = re.compile(r"power control.*in present state")
 # ipmitool tidies up after a failure, and complains of that too.
 _TIDYING = re.compile(r"(?i)close session|iana pen")
 _OUTCOME = re.compile(r"unable to establish|chassis power|raw command|dcmi request")
@@ -59,12 +63,19 @@ class _CipherError(PowerError):
     pass
 
 
-class _NoSessionError(TransientError):
-    """The BMC is out of sessions, or says so about a cipher suite that it lacks."""
+class _UnopenedError(TransientError):
+    """The BMC opened no session, which is also how some refuse a cipher suite."""
+
+
+class _RoleError(PowerError):
+    """The privilege level was refused. A BMC sets its limit for each cipher suite."""
 
 
 class _RefusalError(PowerError):
     """It answered the command with a completion code that means nothing more to powerd."""
+
+
+_MAY_BE_THE_CIPHER = (_CipherError, _UnopenedError, _RoleError)
 
 
 class Ipmi:
@@ -73,7 +84,7 @@ class Ipmi:
     def __init__(self, host: HostSettings) -> None:
         self._settings = IpmiSettings.of(host.power)
         self._cipher = self._settings.cipher or 17
-        self._has_meter = True
+        self._has_meter, self._has_logged_in = True, False
 
     def status(self) -> Power:
         found = re.search(r"Chassis Power is (on|off)", self._ask("chassis", "power", "status"))
@@ -113,17 +124,14 @@ class Ipmi:
     def _ask(self, *command: str) -> str:
         try:
             return self._run(self._cipher, command)
-        except (_CipherError, _NoSessionError) as error:
+        except _MAY_BE_THE_CIPHER as error:
             if self._settings.cipher:
                 raise
             first = error
-        other = 3 if self._cipher == 17 else 17
         try:
-            answer = self._run(other, command)
-        except _CipherError:
-            raise first from None
-        self._cipher = other
-        return answer
+            return self._run(3 if self._cipher == 17 else 17, command)
+        except _MAY_BE_THE_CIPHER as second:
+            raise first if self._has_logged_in or isinstance(second, _CipherError) else second from None
 
     def _run(self, cipher: int, command: tuple[str, ...]) -> str:
         settings = self._settings
@@ -143,13 +151,13 @@ class Ipmi:
         finished = run_program([*arguments, *command], _EXCHANGES * wait, variables)
         if finished.status:
             raise self._failure(finished, cipher)
+        self._cipher, self._has_logged_in = cipher, True
         return finished.output
 
     def _failure(self, finished: Finished, cipher: int) -> PowerError:
         settings, bmc = self._settings, self._settings.switch
-        said = (line.strip() for line in (finished.errors.strip() or finished.output).splitlines())
-        lines = [line for line in said if line and not _TIDYING.search(line)]
-        complaint = _last(_OUTCOME, lines) or (lines[-1] if lines else finished.complaint)
+        lines = [line for line in finished.lines if not _TIDYING.search(line)] or finished.lines
+        complaint = _last(_OUTCOME, lines) or lines[-1]
         everything, last = "\n".join(lines).lower(), complaint.lower()
         if _BAD_LOGIN.search(everything):
             return LoginError(f"{bmc} refused the user name or password")
@@ -161,21 +169,39 @@ class Ipmi:
             return TransientError(f"{bmc} cannot be found: its name does not resolve")
         if cause := _last(_NEVER_A_SESSION, lines):
             return PowerError(f"{bmc} cannot be logged in to: {cause}")
-        no_session = "unable to establish" in last
-        if no_session and (busy := _last(_BUSY, lines)):
-            return _NoSessionError(f"{bmc} has no session free: {busy}")
-        # After a lost reply ipmitool may go on, and is then refused for want of a login.
-        if no_session and _BAD_ROLE.search(everything) and "no response from rakp" not in everything:
-            return PowerError(f"{bmc} does not let this account log in as {settings.privilege}; raise its privilege")
-        if no_session and (steps := [line for line in lines if _SESSION_STEP.search(line.lower())]):
-            return TransientError(f"{bmc} did not complete the login: {steps[0]}")
-        if no_session or _SILENT.search(last):
-            return TransientError(f"{bmc} does not answer; check its address, and that IPMI over LAN is enabled")
+        if finished.status < 0:  # its assertions fail on replies that come out of order
+            return TransientError(f"ipmitool crashed while it talked to {bmc}: {finished.complaint}")
+        if "unable to establish" in last:
+            return self._failed_login(lines)
+        if _SILENT.search(last):
+            return self._silence()
         if "insufficient privilege" in last:
             return UnsupportedError(f"{bmc} wants more than {settings.privilege}; set `privilege: administrator`")
+        if _UNSETTLED.search(last):
+            return UnsettledError(f"{bmc} failed: {complaint}")
         other = _RefusalError if "rsp=0x" in last else PowerError
         kind = TransientError if _BUSY.search(last) else UnsupportedError if _UNSUPPORTED.search(last) else other
         return kind(f"{bmc} failed: {complaint}")
+
+    def _failed_login(self, lines: list[str]) -> PowerError:
+        bmc, privilege = self._settings.switch, self._settings.privilege
+        # ipmitool asks again without the bit for 2.0 when its first question is lost, and believes the answer.
+        if any("does not support IPMI" in line for line in lines):
+            return TransientError(f"{bmc} does not support IPMI 2.0, or its first reply was lost")
+        # After a lost reply ipmitool may go on, and is then refused for want of a login.
+        lost = _last(_LOST_IN_LOGIN, lines)
+        if not lost and (busy := _last(_BUSY, lines)):
+            return _UnopenedError(f"{bmc} has no session free: {busy}")
+        if not lost and (role := _last(_BAD_ROLE, lines)):
+            return _RoleError(f"{bmc} does not let this account log in as {privilege} ({role}); raise its privilege")
+        if step := next((line for line in lines if _SESSION_STEP.search(line.lower())), None):
+            kind = _UnopenedError if "open session" in step.lower() else TransientError
+            return kind(f"{bmc} did not complete the login: {step}")
+        return self._silence()
+
+    def _silence(self) -> PowerError:
+        advice = "check its address, and that IPMI over LAN is enabled"
+        return TransientError(f"{self._settings.switch} does not answer; {advice}")
 
 
 def _last(sign: re.Pattern[str], lines: list[str]) -> str | None:

@@ -21,10 +21,20 @@ class Finished:
     errors: str
 
     @property
+    def lines(self) -> list[str]:
+        """What it said about its failure. Never empty."""
+        lines = map(str.strip, (self.errors.strip() or self.output).splitlines())
+        return list(filter(None, lines)) or [f"exit status {self.status}"]
+
+    @property
     def complaint(self) -> str:
         """The last thing that it said."""
-        lines = (self.errors.strip() or self.output.strip()).splitlines()
-        return lines[-1].strip() if lines else f"exit status {self.status}"
+        return self.lines[-1]
+
+    @property
+    def last_words(self) -> str:
+        """The very last line is often only advice, or about tidying up."""
+        return "; ".join(self.lines[-4:])
 
     @property
     def lost_its_host(self) -> bool:

@@ -6,6 +6,7 @@ The settings are read with every configuration, so httpx, which is slow to impor
 import json
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Self
@@ -36,10 +37,14 @@ _WORTH_RETRYING = {408, 409, 429, 500, 502, 503, 504}
 # Ids from the Base registry and iLO's; iDRAC's are numbers, so its words count too.
 _BUSY = re.compile(
     r"ResourceInUse|TemporarilyUnavailable|NotReady|ServiceShuttingDown|ServiceInUnknownState|SessionLimitExceeded"
-    r"|OperationTimeout|InProgress|(?i:is not ready|is busy|retry after)"
+    r"|OperationTimeout|InProgress|ResourceInStandby|(?i:is not ready|is busy|retry after|maximum number of.*sessions)"
 )
-_BAD_LOGIN = re.compile(r"NoValidSession|UnauthorizedLoginAttempt|LoginAttemptDelayed")
-_LACKING = re.compile(r"NotSupported|ResourceMissingAtURI|License(Key)?Required")
+# A BMC's PowerState lags, so it may refuse a reset for being there already.
+_UNSETTLED = re.compile(r"InvalidOperationForSystemState|DuringSystemPOST|NoOperation|(?i:already powered)")
+_BAD_LOGIN = re.compile(r"NoValidSession|UnauthorizedLoginAttempt|LoginAttemptDelayed|ResourceAtUriUnauthorized")
+_BAD_ROLE = re.compile(r"(?i)insufficient ?(user )?privilege")
+_LACKING = re.compile(r"NotSupported|NotInList|ResourceMissingAtURI|(?i:licen[sc]e)")
+_FAILED_TASK = ("Exception", "Killed", "Cancelled")
 # OpenSSL's reasons.
 _NOT_TLS = re.compile(r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|record layer failure|PACKET_LENGTH_TOO_LONG")
 _OLD_TLS = re.compile(
@@ -256,11 +261,12 @@ def _request(settings: RedfishSettings, link: str, body: dict[str, str] | None =
         raise TransientError(f"{settings.device} does not answer: nothing within {settings.timeout:g} s") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise _unreachable(settings, error) from None
+    text = content.decode("utf-8-sig", "replace")  # a blank serial number may come as raw bytes
     try:
-        document = json.loads(content)
+        document = json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        document = None
-    if not response.is_success:
+        document = None if "<" in text else " ".join(text.split())
+    if not response.is_success or (isinstance(document, dict) and document.get("TaskState") in _FAILED_TASK):
         raise _refusal(settings, response, masked(_message(document), password))
     if body is None and not isinstance(document, dict):
         raise PowerError(f"{settings.device} did not answer {link} with JSON; is it a Redfish service?")
@@ -302,9 +308,11 @@ def _unreachable(settings: RedfishSettings, error: Exception) -> PowerError:
     if "CERTIFICATE_VERIFY_FAILED" in said:
         cause = said.partition("certificate verify failed: ")[2].rstrip(".")
         fix = "set `ca_file` to its issuer's certificate or its own, and use the name in it as `address`"
-        return PowerError(
-            f"{bmc} has a TLS certificate that is not trusted ({cause}); {older if 'too weak' in cause else fix}"
-        )
+        if "too weak" in cause:
+            fix = older
+        elif "expired" in cause or "not yet valid" in cause:
+            fix = "check the BMC's clock and this machine's, and renew the certificate"
+        return PowerError(f"{bmc} has a TLS certificate that is not trusted ({cause}); {fix}")
     if _NOT_TLS.search(said):
         return PowerError(f"{bmc} answers, but not with TLS; check its port, and that HTTPS is enabled")
     if _OLD_TLS.search(said):
@@ -320,29 +328,38 @@ def _refusal(settings: RedfishSettings, response: "httpx.Response", message: str
     status, wait = response.status_code, response.headers.get("Retry-After", "")
     text = f"{settings.device} answered {response.url.path} with {status} {message[:300] or response.reason_phrase}"
     retry_after = float(wait) if wait.isdecimal() else 0.0
-    if "InvalidOperationForSystemState" in message:
+    if _UNSETTLED.search(message):
         return UnsettledError(text, retry_after)
     if "PasswordChangeRequired" in message:
         return LoginError(f"{text}; give the account a new password")
-    if _BAD_LOGIN.search(message) or (status == HTTPStatus.UNAUTHORIZED and "SessionLimit" not in message):
+    # A reset follows a read with the same login, so that login is good.
+    lacks_role = _BAD_ROLE.search(message) and (status != HTTPStatus.UNAUTHORIZED or response.request.method == "POST")
+    is_full = re.search(r"SessionLimit|maximum number of.*sessions", message)
+    if _BAD_LOGIN.search(message) or (status == HTTPStatus.UNAUTHORIZED and not (lacks_role or is_full)):
         return LoginError(f"{settings.device} refused the user name or password{message and f': {message[:300]}'}")
-    if status in _WORTH_RETRYING or _BUSY.search(message):
+    if _BUSY.search(message):
         return TransientError(text, retry_after)
-    if "InsufficientPrivilege" in message or (status == HTTPStatus.FORBIDDEN and "licens" not in message.lower()):
+    if _LACKING.search(message) or status in (404, 405, 501):
+        return UnsupportedError(text)
+    if lacks_role or status == HTTPStatus.FORBIDDEN:
         return UnsupportedError(f"{text}; the account needs the Operator role")
-    return UnsupportedError(text) if status in (403, 404, 405, 501) or _LACKING.search(message) else PowerError(text)
+    return TransientError(text, retry_after) if status in _WORTH_RETRYING else PowerError(text)
 
 
 def _message(document: Any) -> str:
     """Each of an error's messages with its id. A BMC may give only the id, and leave the words to a registry."""
-    error = document.get("error", document) if isinstance(document, dict) else None
+    error = document.get("error", document) if isinstance(document, dict) else document
     if not isinstance(error, dict):
         return error if isinstance(error, str) else ""
-    details = error.get("@Message.ExtendedInfo") or document.get("Messages")
-    texts = [
-        _worded(entry) for entry in (details if isinstance(details, list) else [details]) if isinstance(entry, dict)
-    ]
-    return "; ".join(filter(None, texts)) or _worded({"Message": error.get("message"), "MessageId": error.get("code")})
+    texts = dict.fromkeys(filter(None, map(_worded, [*_details(error), *_details(document)])))
+    return "; ".join(texts) or _worded({"Message": error.get("message"), "MessageId": error.get("code")} | error)
+
+
+def _details(holder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Those about one property are under a key such as `ResetType@Message.ExtendedInfo`."""
+    for key, value in holder.items():
+        if key.endswith(("@Message.ExtendedInfo", "Messages")):
+            yield from (entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict))
 
 
 def _worded(entry: dict[str, Any]) -> str:

@@ -111,7 +111,7 @@ class WakeOnLan:
         except TransientError as error:  # it may be asleep by now, and a second try could only fail
             raise PowerError(str(error)) from None
         if finished.status and not finished.lost_its_host:
-            raise PowerError(f"{arguments[0]} could not put {self._host.name} to sleep: {finished.complaint}")
+            raise PowerError(f"{arguments[0]} could not put {self._host.name} to sleep: {finished.last_words}")
 
     def cut_power(self) -> None:
         raise PowerError(f"Wake-on-LAN cannot cut the power of {self._host.name}")

@@ -80,6 +80,11 @@ def test_a_program_that_hangs_is_killed_with_its_children(tmp_path):
     wait_until(lambda: not child.exists())
 
 
+def test_a_programs_last_line_does_not_hide_the_cause():
+    with pytest.raises(PowerError, match="outlet 3 is locked; logging out"):
+        gateway(BASE | {"on": ["sh", "-c", "echo 'outlet 3 is locked\n\nlogging out' >&2; exit 1"]}).power_on()
+
+
 def test_a_missing_program_is_named():
     with pytest.raises(PowerError, match="cannot run no-such-pdu"):
         gateway(BASE | {"on": ["no-such-pdu"]}).power_on()

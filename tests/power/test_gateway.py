@@ -42,11 +42,12 @@ def test_calls_to_one_bmc_take_turns_with_a_pause_even_through_separate_gateways
 
 def test_a_hung_bmc_delays_no_other():
     hung, entered, release = Bmc(), Event(), Event()
-    hung.status = lambda: (entered.set(), release.wait())
+    hung.status = lambda: (entered.set(), release.wait(10))
     with ThreadPoolExecutor(1) as threads:
-        threads.submit(behind_gateway(hung, "hung.invalid").status)
+        call = threads.submit(behind_gateway(hung, "hung.invalid").status)
         entered.wait()
         assert behind_gateway(Bmc()).status() is Power.OFF
+        assert not call.done()
         release.set()
 
 

@@ -1,6 +1,10 @@
 import os
 import socket
 import sys
+from contextlib import contextmanager
+from itertools import count
+from select import select
+from threading import Thread
 
 import pytest
 
@@ -74,6 +78,10 @@ def test_an_unknown_user_is_a_login_error(rig):
             "RAKP 1",
         ),
         (f"RAKP 2 message indicates an error : inactive session ID\n{NO_SESSION}", TransientError, "inactive"),
+        (f"Timeout in open session response message.\n{NO_SESSION}", TransientError, "complete the login: Timeout"),
+        (f"Get Auth Capabilities error: Invalid command\n{NO_SESSION}", TransientError, "login: Get Auth"),
+        (f"Get Auth Capabilities error\n{NO_SESSION}", TransientError, "does not answer"),
+        (f"Unsupported cipher suite ID : 3\n{NO_SESSION}", PowerError, "cipher suite 3"),
         (f"Username is too long (> 16 bytes)\n{NO_SESSION}", PowerError, "too long"),
     ],
 )
@@ -87,12 +95,75 @@ def test_ipmitools_complaints_are_told_apart(rig, tmp_path, monkeypatch, said, k
     assert next(known for known in kinds if isinstance(error.value, known)) is kind
 
 
-@pytest.mark.parametrize("complaint", ["no matching cipher suite", "insufficient resources for session"])
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Error in open session response message : no matching cipher suite",
+        "Error in open session response message : insufficient resources for session",
+        "Error in open session response message : invalid role",
+        "Error in open session response message : illegal parameter",
+        "Authentication algorithm 0x01 is not what we requested 0x03",
+        "Unsupported cipher suite ID : 17",
+        "Timeout in open session response message.",
+    ],
+)
 def test_suite_3_is_tried_however_the_bmc_refuses_17(rig, tmp_path, monkeypatch, complaint):
-    refuse = f"echo 'Error in open session response message : {complaint}\n{NO_SESSION}' >&2; exit 1"
+    refuse = f"echo '{complaint}\n{NO_SESSION}' >&2; exit 1"
     script(tmp_path / "ipmitool", f'case "$*" in *"-C 17"*) {refuse};; esac; echo Chassis Power is on')
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert gateway(rig.power | {"cipher": None}).status() is Power.ON
+    switch = gateway(rig.power | {"cipher": None})
+    assert switch.status() is Power.ON
+    script(tmp_path / "ipmitool", f'case "$*" in *"-C 17"*) {refuse};; esac; echo "Node busy\n{NO_SESSION}"; exit 1')
+    with pytest.raises(TransientError, match="Node busy"):
+        switch.status()
+
+
+@contextmanager
+def losing_a_reply(bmc_port, lost):
+    """The port of a relay to the BMC."""
+
+    def relay():
+        replies = count(1)
+        while True:
+            if near in select([near, far], [], [])[0]:
+                packet, client = near.recvfrom(2000)
+                if not packet:
+                    return
+                far.send(packet)
+            elif (packet := far.recv(2000)) and next(replies) != lost:
+                near.sendto(packet, client)
+
+    with socket.socket(type=socket.SOCK_DGRAM) as near, socket.socket(type=socket.SOCK_DGRAM) as far:
+        near.bind(("127.0.0.1", 0))
+        far.connect(("127.0.0.1", bmc_port))
+        (thread := Thread(target=relay, daemon=True)).start()
+        yield near.getsockname()[1]
+        near.sendto(b"", near.getsockname())
+        thread.join()
+
+
+@pytest.mark.parametrize("lost", [1, 5], ids=["capabilities", "privilege"])
+def test_one_lost_reply_does_not_end_a_call(rig, lost):
+    with losing_a_reply(rig.power["port"], lost) as port:
+        assert gateway(rig.power | {"port": port, "timeout": 1}).status() is Power.ON
+
+
+@pytest.mark.parametrize(
+    ("call", "failure", "times"),
+    [
+        ("power_on", "echo 'Set Chassis Power Control to Up/On failed: Command not supported in present state'", 5),
+        ("power_on", "echo 'lanplus.c:2191: Assertion failed.'; kill -KILL $$", 2),
+        ("watts", "echo '    Unable to get DCMI information'", 2),
+    ],
+)
+def test_a_failure_that_passes_is_outlasted(rig, tmp_path, monkeypatch, call, failure, times):
+    tries = tmp_path / "tries"
+    body = f"""case "$*" in *status) echo Chassis Power is off; exit;; esac
+        echo >>{tries}; [ $(wc -l <{tries}) -gt {times} ] || {{ {failure}; exit 1; }} >&2"""
+    script(tmp_path / "ipmitool", body)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    getattr(gateway(rig.power), call)()
+    assert tries.read_text().count("\n") == times + 1
 
 
 def test_a_bmc_that_will_not_tell_its_uuid_is_still_of_use(rig, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from powerd.errors import PowerError
 from powerd.power import gateway as gateways
 from powerd.power.errors import LoginError, TransientError, UnsupportedError
 from powerd.settings.root import Settings
+from tests.lab.waiting import wait_until
 from tests.power.rigs import UUID, gateway, host_with, need, redfish_rig
 
 SYSTEMS, SYSTEM, RESET = "/redfish/v1/Systems", "/redfish/v1/Systems/1", "/reset"
@@ -73,14 +74,14 @@ def test_tls_is_verified_unless_the_operator_says_otherwise(tmp_path):
         assert UUID in gateway(rig.power).system_uuids()
 
 
-def with_tls(bmc, folder, bits=2048):
+def with_tls(bmc, folder, bits=2048, days=1):
     """Gives the service a certificate from an authority that a plain `openssl req -x509` made, and its context."""
     need("openssl")
     (folder / "names").write_text("subjectAltName=IP:127.0.0.1")
     for command in (
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ca -keyout ca.key -out ca.pem",
         f"req -newkey rsa:{bits} -nodes -subj /CN=bmc -keyout key.pem -out request.pem",
-        "x509 -req -in request.pem -CA ca.pem -CAkey ca.key -CAcreateserial -extfile names -out bmc.pem",
+        f"x509 -req -days {days} -in request.pem -CA ca.pem -CAkey ca.key -CAcreateserial -extfile names -out bmc.pem",
     ):
         subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -100,6 +101,12 @@ def test_a_plain_authority_is_trusted_where_python_is_strict(bmc, tmp_path, monk
     with_tls(bmc, tmp_path)
     monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
     assert gateway(bmc.power).status() is Power.ON
+
+
+def test_an_expired_certificate_is_not_blamed_on_the_ca_file(bmc, tmp_path):
+    with_tls(bmc, tmp_path, days=0)
+    with pytest.raises(PowerError, match=r"has expired.*renew"):
+        wait_until(lambda: gateway(bmc.power).status() is not Power.ON)
 
 
 @pytest.mark.filterwarnings("ignore:ssl.TLSVersion")
@@ -161,6 +168,16 @@ def error_of(*entries):
         (400, error_of({"MessageId": "iLO.2.15.UnauthorizedLoginAttempt"}), LoginError, "user name or password"),
         (403, error_of({"MessageId": "Base.1.5.PasswordChangeRequired"}), LoginError, "new password"),
         (403, error_of({"MessageId": "iLO.2.15.LicenseKeyRequired"}), UnsupportedError, "LicenseKeyRequired$"),
+        (403, error_of({"MessageId": "Base.v1_4_0.ResourceAtUriUnauthorized"}), LoginError, "user name or password"),
+        (401, error_of({"Message": "Not done, for insufficient user privileges."}), UnsupportedError, "Operator"),
+        (401, error_of({"Message": "The maximum number of user sessions is reached."}), TransientError, "sessions"),
+        (500, error_of({"Message": "failed, No sufficient LICENSE"}), UnsupportedError, "LICENSE$"),
+        (400, {"ResetType@Message.ExtendedInfo": [{"MessageId": "Base.1.8.PropertyMissing"}]}, PowerError, "Missing$"),
+        (400, {"error": {"code": "Base.v1_4_0.GeneralError", "Message": "No."}}, PowerError, r"No. \(General"),
+        (400, {"Messages": [{"MessageID": "X"}]} | error_of({"MessageID": "X"}), PowerError, "400 X$"),
+        (400, b"The BMC is busy\r\n", TransientError, "400 The BMC is busy$"),
+        (503, b"<html>\n<body>", TransientError, "503 Service Unavailable$"),
+        (202, {"TaskState": "Exception", "Messages": [{"Message": "No supply."}]}, PowerError, "No supply"),
         (400, {"error": {"@Message.ExtendedInfo": [None, 3], "message": None}}, PowerError, "400 Bad Request"),
     ],
 )
@@ -169,6 +186,31 @@ def test_an_error_carries_its_cause_and_is_retried_by_it(bmc, status, body, kind
     with pytest.raises(PowerError, match=cause) as error:
         gateway(bmc.power).shut_down()
     assert (type(error.value), len(bmc.resets)) == (kind, 3 if kind is TransientError else 1)
+
+
+def test_a_read_that_is_refused_as_unprivileged_may_be_a_wrong_password(bmc):
+    bmc.pages[SYSTEMS] = [(401, {}, error_of({"MessageId": "Base.1.0.InsufficientPrivilege"}))]
+    with pytest.raises(LoginError):
+        gateway(bmc.power).status()
+
+
+@pytest.mark.parametrize(
+    ("status", "entry"),
+    [
+        (409, {"MessageId": "IDRAC.2.1.PSU501", "Message": "Server is already powered ON."}),
+        (400, {"MessageId": "Base.1.8.NoOperation"}),
+    ],
+)
+def test_a_wake_succeeds_on_a_system_that_is_on_before_it_says_so(bmc, status, entry):
+    bmc.pages[SYSTEM] = [*[(200, {}, bmc.system | {"PowerState": "Off"})] * 10, (200, {}, bmc.system)]
+    bmc.pages[RESET] = [(status, {}, error_of(entry))]
+    gateway(bmc.power).power_on()
+    assert bmc.resets == ["On"] * 5
+
+
+def test_stray_bytes_in_another_field_do_not_hide_the_state(bmc):
+    bmc.pages[SYSTEM] = b'{"SerialNumber": "\xff\xff\x01", "PowerState": "Off"}'
+    assert gateway(bmc.power).status() is Power.OFF
 
 
 @pytest.mark.parametrize("reset", ["On", "PushPowerButton"])

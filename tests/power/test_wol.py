@@ -56,11 +56,16 @@ def test_a_connection_that_drops_as_the_host_goes_down_is_a_success(stand_in):
 
 
 @pytest.mark.parametrize(
-    "said", ["sudo: a password is required", "kex_exchange_identification: Connection closed by remote host"]
+    "said",
+    [
+        "sudo: a password is required",
+        "kex_exchange_identification: Connection closed by remote host",
+        "Interactive authentication required.\nFailed to open initctl fifo\nFailed to talk to init daemon.",
+    ],
 )
 def test_a_refusal_is_passed_on(stand_in, said):
     stand_in("ssh", f"echo '{said}' >&2; exit 255")
-    with pytest.raises(PowerError, match=said):
+    with pytest.raises(PowerError, match=said.splitlines()[0]):
         gateway(WOL).shut_down()
 
 

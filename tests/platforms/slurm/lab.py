@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+import powerd
 from powerd.cluster.records import Request
+from powerd.platforms.slurm.notation import release_in
 from powerd.platforms.slurm.platform import SlurmPlatform
 from powerd.settings.loading import load_settings
 from powerd.store.client import Client
@@ -52,6 +54,9 @@ SuspendRate=0
 SuspendTimeout=2
 ResumeTimeout=90
 """
+RELEASE = release_in(subprocess.getoutput("slurmctld -V")) or (0, 0)
+if RELEASE >= (26, 5):
+    POWER_SAVING += "PowerAction=powerd Location=slurmctld Program={folder}/powerd-slurm-resume\nRebootProgram=powerd\n"
 # A node's power is its slurmd, and -b reports a new boot time. A boot takes a second, or as long as NODE.slow exists.
 # Like a real one, it outlasts the moment that Slurm needs to take up a request for it.
 SWITCH = """
@@ -105,7 +110,9 @@ class SlurmLab:
             call = f"from powerd.platforms.slurm.programs import {request}; {request}()"
             run = f'exec {sys.executable} -c "{call}" --config {self.config} "$@" 2>>{folder}/programs.log'
             late = f"while [ -e {folder}/{request}.late ]; do sleep 0.1; done"
-            self._script(f"powerd-slurm-{request}", f"{late}\n{run}")
+            # slurmctld empties the environment, and another copy of powerd may be the installed one.
+            source = f"export PYTHONPATH={Path(powerd.__file__).parents[1]}"
+            self._script(f"powerd-slurm-{request}", f"{source}\n{late}\n{run}")
         switch = str(self.folder / "switch")
         commands = {"on": "on", "shutdown": "off", "status": "status"}
         power = {"driver": "command"} | {key: [switch, word, "{name}"] for key, word in commands.items()}
@@ -215,7 +222,8 @@ class SlurmLab:
         return self.run("squeue", "-h", "-t", "all", "-j", job, "-o", "%T")
 
     def state(self, node):
-        return self.run("sinfo", "-h", "-N", "-n", node, "-O", "StateComplete:", check=False)
+        """sinfo repeats it for each partition."""
+        return self.run("sinfo", "-h", "-N", "-n", node, "-O", "StateComplete:", check=False).partition("\n")[0]
 
     def reason(self, node):
         return self.run("sinfo", "-h", "-N", "-n", node, "-O", "Reason:")

@@ -70,6 +70,9 @@ def sleep_hazards(conf: SlurmConf, node: SlurmNode, host: HostSettings) -> Itera
     if Path(conf.text("ResumeProgram")).name == PROGRAMS["ResumeProgram"] and _password_is_private(conf, host):
         text = "ResumeProgram could not read its power driver's password, so no job could wake it"
         yield Finding("failure", host.name, text, "use a password_file that SlurmUser can read")
+    if "cloud" in node.states and conf.release < (23, 2) and "cloud" not in conf.text("PrivateData").lower():
+        text = "Slurm hides a CLOUD node while it is powered down, so powerd could not wake it"
+        yield Finding("failure", _SUBJECT, text, "add cloud to PrivateData")
     if conf.runs_slurmctld(node):
         yield Finding("failure", host.name, "slurmctld runs on it", "set always_on for it")
     if conf.unknown_sets:
@@ -110,10 +113,19 @@ def _merged(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _programs(conf: SlurmConf) -> Iterator[Finding]:
+    folder = Path(sys.executable).parent
     for key, ours in PROGRAMS.items():
         if (program := conf.text(key)) and Path(program).name != ours:
             text = f"{key} is {program}; unless that calls {ours}, it must switch these nodes itself"
-            yield Finding("warning", _SUBJECT, text, f"set {key}={Path(sys.executable).with_name(ours)}")
+            yield Finding("warning", _SUBJECT, text, f"set {key}={folder / ours}")
+    # A name with no folder is a PowerAction, which no command shows.
+    reboots = conf.text("RebootProgram")
+    on_the_node = "/" in reboots and "reboot_from_controller" not in conf.text("SlurmctldParameters").lower()
+    if conf.release >= (26, 5) and (on_the_node or not reboots):
+        cause = "runs on the node, so a sleeping one" if reboots else "is not set, so a node"
+        action = f"PowerAction=powerd Location=slurmctld Program={folder / PROGRAMS['ResumeProgram']}"
+        text = f"RebootProgram {cause} goes down when it is given a job with --reboot"
+        yield Finding("warning", _SUBJECT, text, f"add `{action}`, and set RebootProgram=powerd")
     if conf.text("SuspendRate").split()[:1] not in ([], ["0"]):
         text = f"SuspendRate is {conf.text('SuspendRate')}, so nodes that are already off may wait to be marked so"
         yield Finding("warning", _SUBJECT, text, "set SuspendRate=0; limits.shutdowns paces the daemon")
@@ -157,7 +169,7 @@ def _describe(kind: NodeType) -> str:
 
 def _suspend_times(conf: SlurmConf, members: Sequence[Member], settings: Settings) -> Iterator[Finding]:
     timed = [(host, node) for host, node in members if not conf.excludes(node)]
-    idle = min((conf.seconds("SuspendTime", node) for _, node in timed), default=math.inf)
+    idle = min((conf.suspend_time(node) for _, node in timed), default=math.inf)
     rule = f"Slurm suspends a node after {span(idle)} of idling" if idle < math.inf else "Slurm suspends no node"
     if settings.mode == "dry-run":
         yield Finding("ok", "Slurm", f"dry-run: powerd only logs; {rule}, and wakes nodes for jobs")
@@ -167,6 +179,6 @@ def _suspend_times(conf: SlurmConf, members: Sequence[Member], settings: Setting
     else:
         yield Finding("ok", "Slurm", "powerd decides which nodes sleep and wakes them ahead; a job wakes any it needs")
     for host, node in timed:
-        if (host.always_on or not host.power) and conf.seconds("SuspendTime", node) < _LONG_SUSPEND_TIME:
+        if (host.always_on or not host.power) and conf.suspend_time(node) < _LONG_SUSPEND_TIME:
             text = "powerd never switches it off, but Slurm would mark it powered down when it idles"
             yield Finding("warning", host.name, text, "add it to SuspendExcNodes")

@@ -17,6 +17,7 @@ Answer = TypeVar("Answer")
 
 # Control characters, because reasons and constraints may hold any printable one.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
+_MOST_COMPLAINTS = 6
 _NOTHING = frozenset({"(null)", "N/A"})
 # An operator's own defaults for these commands would hide jobs or nodes.
 _PREFERENCES = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
@@ -104,8 +105,9 @@ class Slurm:
             fix = "install Slurm's client commands, or set slurm.bin_folder"
             raise PlatformError(f"cannot run {name}: {error.strerror}; {fix}") from error
         if done.returncode:
-            said = (done.stderr.strip() or done.stdout.strip() or f"status {done.returncode}").splitlines()[-1]
-            raise PlatformError(f"{name} failed: {said}")
+            said = (done.stderr.strip() or done.stdout.strip() or f"status {done.returncode}").splitlines()
+            # Its last line is a summary, such as "Protocol authentication error", with the cause above it.
+            raise PlatformError(f"{name} failed: {'; '.join(list(dict.fromkeys(said))[-_MOST_COMPLAINTS:])}")
         return done.stdout
 
 

@@ -33,6 +33,8 @@ class NodeSet(NamedTuple):
 class SlurmConf:
     values: Mapping[str, str]
     partitions: Mapping[str, Mapping[str, str]]
+    suspend_times: Mapping[str, str] = field(default_factory=dict)
+    """From 26.05, each node's SuspendTime."""
     node_sets: Mapping[str, NodeSet] = field(default_factory=dict)
     unknown_sets: str = ""
     """Why it is not known which nodes SuspendExcNodes means."""
@@ -46,16 +48,24 @@ class SlurmConf:
         overrides = (self.partitions.get(name, {}).get(key, "GLOBAL") for name in node.type.partitions)
         return max((_seconds(text) for text in overrides if text != "GLOBAL"), default=_seconds(self.text(key)))
 
-    @property
+    def suspend_time(self, node: SlurmNode) -> float:
+        own = self.suspend_times.get(node.name)
+        return _seconds(own) if own else self.seconds("SuspendTime", node)
+
+    @cached_property
     def saves_power(self) -> bool:
         """Without a SuspendTime somewhere, Slurm runs neither program, even when it is asked to."""
         times = [self.text("SuspendTime"), *(entry.get("SuspendTime", "") for entry in self.partitions.values())]
         programs = self.text("SuspendProgram") and self.text("ResumeProgram")
-        return bool(programs) and min(map(_seconds, times)) < math.inf
+        return bool(programs) and min(map(_seconds, [*times, *self.suspend_times.values()])) < math.inf
 
     @property
     def allocates_memory(self) -> bool:
         return "MEMORY" in self.text("SelectTypeParameters").upper()
+
+    @property
+    def allocates_whole_nodes(self) -> bool:
+        return self.text("SelectType") == "select/linear"
 
     @property
     def state_folder(self) -> Path:
@@ -77,6 +87,7 @@ class SlurmConf:
         """A group with a count excludes none by name."""
         return (
             any(count is None and self._is_among(node, names) for names, count in self.excluded_sets)
+            or (self.saves_power and self.suspend_time(node) == math.inf)
             or not node.type.partitions.isdisjoint(self.text("SuspendExcParts").split(","))
             or not (node.states & _STATES_IN_SERVICE).isdisjoint(self.text("SuspendExcStates").lower().split(","))
         )
@@ -111,6 +122,9 @@ def read_conf(slurm: Slurm, deadline: float) -> SlurmConf:
     lines = slurm.run(["scontrol", "--all", "--oneliner", "show", "partition"], deadline).splitlines()
     partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if line.startswith("PartitionName=")]
     conf = SlurmConf(dict(values), {entry["PartitionName"]: entry for entry in partitions})
+    if conf.release >= (26, 5):
+        nodes = slurm.run(["scontrol", "--all", "--oneliner", "show", "node"], deadline)
+        conf = replace(conf, suspend_times=dict(re.findall(r"^NodeName=(\S+) .*? SuspendTime=(\S+)", nodes, re.M)))
     return _with_node_sets(conf, slurm, deadline) if conf.excluded_sets and conf.release >= (24, 5) else conf
 
 

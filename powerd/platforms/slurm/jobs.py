@@ -103,7 +103,7 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         memory_mib=memory_in(row["tres-alloc"]),
         gpus=gpus,
         gpu_models=models,
-        exclusive=row["Exclusive"] in ("NODE", "TOPO") if "Exclusive" in row else row["OverSubscribe"] == "NO",
+        exclusive=_is_exclusive(row),
         constraint=row["Feature"],
         required_nodes=host_list(row["ReqNodes"]),
         copies=_array_size(row["ArrayTaskID"]),
@@ -116,6 +116,10 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         ended=ended,
         end=end if end and not pending and (ended or limit < math.inf) else math.inf,
     )
+
+
+def _is_exclusive(row: Mapping[str, str]) -> bool:
+    return row["Exclusive"] in ("NODE", "TOPO") if "Exclusive" in row else row["OverSubscribe"] in ("NO", "TOPO")
 
 
 def _lacks_nodes(row: Mapping[str, str]) -> bool:

@@ -83,6 +83,11 @@ class SlurmNode:
         return (asked or ("reboot_issued" in self.states and self.busy)) and not self.failed_to_wake
 
     @property
+    def rebooting_by_hand(self) -> bool:
+        """`scontrol reboot` has handed it to RebootProgram."""
+        return "reboot_issued" in self.states and not self.waking
+
+    @property
     def resting(self) -> bool:
         return "powered_down" in self.states and not self.waking and not self.failed_to_wake
 
@@ -195,14 +200,14 @@ def node_named(slurm: Slurm, name: str, since: float, deadline: float) -> SlurmN
 
 
 def read_reservations(slurm: Slurm, deadline: float) -> tuple[Booking, ...]:
-    """Maintenance is the administrator's business, and wakes nothing. Slurm itself moves a recurring one on."""
+    """Maintenance wakes nothing, and a floating reservation never opens. Slurm itself moves a recurring one on."""
     text = slurm.run(["scontrol", "--oneliner", "show", "reservation"], deadline)
     return tuple(
         Booking(
             f"reservation {name}", float(start), float(end if end.isdecimal() else "inf"), named_hosts=host_list(nodes)
         )
         for name, start, end, nodes, flags in _RESERVATION.findall(text)
-        if nodes != "(null)" and "MAINT" not in flags.split(",")
+        if nodes != "(null)" and {"MAINT", "TIME_FLOAT"}.isdisjoint(flags.split(","))
     )
 
 

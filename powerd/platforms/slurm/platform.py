@@ -69,6 +69,8 @@ class SlurmPlatform(Platform):
         nodes, jobs = in_reach(mine.values(), nodes, jobs)
         if not conf.allocates_memory:  # each job then shows the memory of its whole nodes, and holds none
             jobs = tuple(replace(job, memory_mib=0.0) for job in jobs)
+        if conf.allocates_whole_nodes:
+            jobs = tuple(replace(job, exclusive=True) for job in jobs)
         self._known |= mine
         self._job_counts = Counter(name for job in jobs if not job.ended for name in job.nodes)
         hosts = self._hosts(mine, "Slurm lists no node of that name in any partition", kept_up)
@@ -255,7 +257,7 @@ class PowerSavingPlatform(SlurmPlatform):
         has been given the node meanwhile is requeued now, as it would be after ResumeTimeout.
         """
         node = self._node(host, self._deadline())
-        if node.up:
+        if node.up or node.rebooting_by_hand:  # which Slurm ends itself, with a reason that says so
             return
         if node.busy:  # Slurm refuses FUTURE for a node that has a job
             self._update(host, "DOWN", self._deadline(), WAKE_FAILED_REASON)
@@ -270,7 +272,7 @@ class PowerSavingPlatform(SlurmPlatform):
 
 
 class RebootPlatform(PowerSavingPlatform):
-    """For ResumeProgram, when Slurm wants a running node to boot again before a job."""
+    """For ResumeProgram or RebootProgram, when Slurm wants a running node to boot again."""
 
     def occupants(self, host: str) -> list[str]:
         deadline = self._deadline()
@@ -279,4 +281,4 @@ class RebootPlatform(PowerSavingPlatform):
         return [f"job {job.id}" for job in jobs if not (job.ended or job.starting) and host in job.nodes]
 
     def _may_go_off(self, node: SlurmNode) -> bool:
-        return node.waking
+        return node.waking or node.rebooting_by_hand

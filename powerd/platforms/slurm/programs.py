@@ -49,7 +49,7 @@ def suspend() -> None:
 
 
 def resume() -> None:
-    _main("resume", "Powers on or reboots nodes that Slurm waits for. Slurm runs it as ResumeProgram.")
+    _main("resume", "Powers on or reboots nodes that Slurm waits for, as its ResumeProgram or RebootProgram.")
 
 
 def _main(request: Literal["suspend", "resume"], purpose: str) -> None:
@@ -155,6 +155,8 @@ class SlurmRequests:
         reboots = frozenset[str]()
         with suppress(PlatformError):  # which must not hold up a wake
             reboots = self._slurm.ask(read_reboots, time.monotonic(), self._deadline())
+            nodes = self._slurm.ask(read_nodes, time.monotonic(), self._deadline())
+            reboots |= {name for name, node in nodes.items() if node.rebooting_by_hand}
         return self._for_each(names, partial(self._resume, reboots), threads=len(names))
 
     def suspend(self, names: Sequence[str]) -> bool:
@@ -220,7 +222,7 @@ class SlurmRequests:
                 record = self._stored[host.pool].record(name)
             with suppress(PowerError) if power is Power.UNKNOWN else nullcontext():  # it may be off already
                 operations.sleep(host, record)
-        self._tell(f"powered off {name}: a job asked for a reboot")
+        self._tell(f"powered off {name}: Slurm asked for a reboot")
         # Without a BMC, only time says that it is off. With one, Slurm's ResumeTimeout ends the wait.
         until = time.monotonic() + (2 * host.shutdown_seconds if power is Power.UNKNOWN else math.inf)
         while time.monotonic() < until and self._is_awaited(name, pause):
@@ -282,7 +284,8 @@ class SlurmRequests:
     def _is_awaited(self, name: str, age: float) -> bool:
         """While Slurm does not answer, its request stands."""
         with suppress(PlatformError):
-            return self._node(name, age).waking
+            node = self._node(name, age)
+            return node.waking or node.rebooting_by_hand
         return True
 
     def _node(self, name: str, age: float) -> SlurmNode:

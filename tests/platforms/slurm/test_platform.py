@@ -1,13 +1,11 @@
 """The platform against a real slurmctld."""
 
-import subprocess
 import time
 
 import pytest
 
 from powerd.errors import PlatformError
-from powerd.platforms.slurm.notation import release_in
-from tests.platforms.slurm.lab import POWER_SAVING, wait_for
+from tests.platforms.slurm.lab import POWER_SAVING, RELEASE, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -55,7 +53,7 @@ def test_only_jobs_that_nodes_would_help_and_reservations_are_booked(slurm):
     slurm.submit(f"--dependency=afterok:{held}")
     slurm.run("sbatch", "-N9", "--wrap", "true", check=False)  # 22.05 queues it, and 24.11 refuses it
     later = slurm.submit("--begin=now+2hours", "-N2", "-t10")
-    for name, node, flags in (("class room", "n3,g1", "daily"), ("repair", "n1", "maint")):
+    for name, node, flags in (("class room", "n3,g1", "daily"), ("repair", "n1", "maint"), ("x", "n2", "time_float")):
         words = [f"ReservationName={name}", "StartTime=now+5hours", "Duration=60", "Users=root", f"Flags={flags}"]
         slurm.run("scontrol", "create", "reservation", *words, f"Nodes={node}")
     reservation, job = look(slurm.platform()).bookings
@@ -114,12 +112,18 @@ def test_a_node_that_boots_after_resume_timeout_is_returned_to_service(slurm_wit
 
 
 def test_the_nodes_that_slurm_conf_excludes_stay_on(slurm_with):
-    takes_node_sets = (release_in(subprocess.getoutput("slurmctld -V")) or (0, 0)) >= (24, 5)
-    excluded = "io,n[1-2]:1" if takes_node_sets else "n[1-2]:1,n3"
+    excluded = "io,n[1-2]:1" if RELEASE >= (24, 5) else "n[1-2]:1,n3"
     slurm = slurm_with(f"{POWER_SAVING}NodeSet=io Nodes=n3\nSuspendExcNodes={excluded}")
     assert look(slurm.platform()).hosts.keep_on.keys() == {0, 2}
     with pytest.raises(PlatformError, match="excludes it"):
         slurm.platform().close_host("n3")
+
+
+def test_a_node_whose_suspend_time_is_infinite_stays_on(slurm_with):
+    slurm = slurm_with(f"{POWER_SAVING}PartitionName=login Nodes=n2 SuspendTime=INFINITE")
+    assert look(slurm.platform()).hosts.keep_on.keys() == {1}
+    with pytest.raises(PlatformError, match="excludes it"):
+        slurm.platform().close_host("n2")
 
 
 def test_a_sleep_that_is_called_off_undrains_the_node(slurm):

@@ -8,7 +8,7 @@ import pytest
 
 from powerd.store.database import open_for_daemon
 from tests.lab.postgres import postgres, postgres_url  # noqa: F401
-from tests.platforms.slurm.lab import CPU_NODES, wait_for
+from tests.platforms.slurm.lab import CPU_NODES, POWER_SAVING, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -202,3 +202,15 @@ def test_a_job_that_asks_for_a_reboot_only_wakes_a_sleeping_node(slurm):
     wait_for(lambda: slurm.state("n1") == "allocated", "the boot")
     slurm.wait_for_programs()
     assert len(slurm.switched("off")) == len(slurm.switched("on")) == 1
+
+
+def test_as_reboot_program_it_reboots_a_proved_node_for_an_administrator_and_no_other(slurm_with):
+    on_controller = "SlurmctldParameters=power_save_interval=1,reboot_from_controller\n"
+    as_path = on_controller + "RebootProgram={folder}/powerd-slurm-resume"
+    slurm = slurm_with(POWER_SAVING + ("" if "RebootProgram" in POWER_SAVING else as_path))
+    slurm.prove("n1")
+    slurm.run("scontrol", "reboot", "asap", "nextstate=resume", "n[1-2]")
+    wait_for(lambda: slurm.switched("on") and slurm.state("n1") == "idle", "the reboot")
+    assert "doctor --cycle n2" in slurm.said()
+    assert "reboot_issued" in slurm.state("n2")
+    assert [node for node, _ in slurm.switched("off") + slurm.switched("on")] == ["n1", "n1"]

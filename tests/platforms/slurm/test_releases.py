@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -25,6 +26,11 @@ if "Exclusive" in fields and "{release}" < "26.05":
 for row in {rows}:
     print("\\x1f".join(row.get(field, "(null)") for field in fields) + "\\x1e")
 """
+SCONTROL = """#!/bin/sh
+case "$*" in
+  update*) echo "$*" >>$0.log ;;
+  *) for subject; do :; done; if [ -e {folder}/$subject ]; then cat {folder}/$subject; fi ;;
+esac"""
 
 
 @pytest.fixture
@@ -39,7 +45,7 @@ def cluster(tmp_path):
         scripts = {
             "sinfo": TABLE.format(python=sys.executable, release=release, rows=nodes),
             "squeue": TABLE.format(python=sys.executable, release=release, rows=[JOB | job for job in jobs]),
-            "scontrol": f'#!/bin/sh\ncase "$*" in *config) cat {tmp_path}/config;; update*) echo "$*" >>$0.log;; esac',
+            "scontrol": SCONTROL.format(folder=tmp_path),
         }
         for name, text in scripts.items():
             (tmp_path / name).write_text(text)
@@ -109,6 +115,17 @@ def test_nodes_in_an_excluded_state_stay_on(cluster):
     assert kept_on(cluster(SuspendExcStates="down,drain,cloud", n2={"StateComplete": "idle+cloud"})) == [2]
 
 
+@pytest.mark.parametrize(
+    ("release", "private", "hidden"),
+    [("22.05", "none", True), ("22.05", "cloud,jobs", False), ("23.02", "none", False)],
+)
+def test_a_cloud_node_sleeps_only_if_slurm_goes_on_showing_it(cluster, tmp_path, release, private, hidden):
+    platform = cluster(release, n1={"StateComplete": "idle+cloud"}, PrivateData=private)
+    with pytest.raises(PlatformError, match="PrivateData") if hidden else nullcontext():
+        platform.close_host("n1")
+    assert (tmp_path / "scontrol.log").exists() != hidden
+
+
 def test_node_sets_are_read_from_slurm_conf_and_what_it_includes(cluster, tmp_path):
     (tmp_path / "slurm.conf").write_text("#NodeSet=io Nodes=n1\ninclude %c.d/*.conf\nNodeSet=other Nodes=n1\n")
     (tmp_path / "lab.d").mkdir()
@@ -130,6 +147,7 @@ def test_no_node_sleeps_while_a_node_set_cannot_be_read(cluster):
     [
         ("25.11", {"OverSubscribe": "OK"}, 1),
         ("25.11", {"OverSubscribe": "NO"}, 4),
+        ("25.11", {"OverSubscribe": "TOPO"}, 4),
         ("26.05", {"OverSubscribe": "NO", "Exclusive": "NO"}, 1),
         ("26.05", {"OverSubscribe": "NO", "Exclusive": "USER"}, 1),
         ("26.05", {"OverSubscribe": "NO", "Exclusive": "NODE"}, 4),
@@ -139,6 +157,39 @@ def test_no_node_sleeps_while_a_node_set_cannot_be_read(cluster):
 def test_small_tasks_share_a_node_unless_they_are_exclusive(cluster, release, fields, nodes):
     bookings = cluster(release, [fields | {"ArrayTaskID": "1-4"}]).observe(time.time()).bookings
     assert len({name for booking in bookings for name in booking.named_hosts}) == nodes
+
+
+def test_small_tasks_take_a_node_each_where_slurm_allocates_whole_nodes(cluster):
+    platform = cluster(jobs=[{"OverSubscribe": "OK", "ArrayTaskID": "1-4"}], SelectType="select/linear")
+    assert len(platform.observe(time.time()).bookings) == 4
+
+
+def test_a_nodes_own_suspend_time_decides_whether_it_may_sleep(cluster, tmp_path):
+    times = enumerate(["600", "INFINITE", "600", "600", "600", "INFINITE"], 1)
+    (tmp_path / "node").write_text("".join(f"NodeName=n{n} State=IDLE SuspendTime={text} \n" for n, text in times))
+    assert kept_on(cluster("26.05", SuspendTime="INFINITE")) == [2, 6]
+
+
+@pytest.mark.parametrize(
+    ("release", "conf", "warned"),
+    [
+        ("24.11", {}, False),
+        ("26.05", {}, True),
+        ("26.05", {"RebootProgram": "/sbin/reboot"}, True),
+        ("26.05", {"RebootProgram": "/bin/by-bmc", "SlurmctldParameters": "reboot_from_controller"}, False),
+        ("26.05", {"RebootProgram": "powerd"}, False),
+    ],
+)
+def test_doctor_says_when_nothing_would_boot_a_node_for_a_jobs_reboot(cluster, release, conf, warned):
+    platform = cluster(release, **conf)
+    assert any("--reboot" in finding.text for finding in platform.checks(platform.observe(0))) == warned
+
+
+def test_the_cause_of_a_commands_failure_is_kept(cluster, tmp_path):
+    platform = cluster()
+    said = ["error: Munge encode failed: No such file", "slurm_load_partitions: Protocol authentication error"]
+    (tmp_path / "sinfo").write_text("#!/bin/sh\n" + "".join(f"echo '{line}' >&2\n" for line in said * 9) + "exit 1")
+    assert platform.observe(0).hosts.problems[0] == f"sinfo failed: {'; '.join(said)}"
 
 
 def test_a_reserved_node_is_demand_only_while_it_is_in_service(cluster):

@@ -29,7 +29,7 @@ _BUSY = re.compile(
     r"|duplicated request|failed: (command response could not|destination unavailable)"
 )
 _UNSUPPORTED = re.compile(r"invalid command|invalid data field|not supported|command disabled")
-_NEVER_A_SESSION = re.compile(r"too long|longer than")
+_TOO_LONG = re.compile(r"too long|longer than")
 _SESSION_STEP = re.compile(r"rakp|open session|session privilege level to \w+ failed|auth capabilities error: \w")
 _LOST_IN_LOGIN = re.compile(r"no response from rakp|timeout in open session")
 _UNSETTLED = re.compile(r"power control.*in present state")
@@ -167,7 +167,7 @@ class Ipmi:
             )
         if "address lookup" in everything:
             return TransientError(f"{bmc} cannot be found: its name does not resolve")
-        if cause := _last(_NEVER_A_SESSION, lines):
+        if cause := _last(_TOO_LONG, lines):
             return PowerError(f"{bmc} cannot be logged in to: {cause}")
         if finished.status < 0:  # its assertions fail on replies that come out of order
             return TransientError(f"ipmitool crashed while it talked to {bmc}: {finished.complaint}")

@@ -36,9 +36,10 @@ _MOST_REDIRECTS = 3
 _WORTH_RETRYING = {408, 409, 429, 500, 502, 503, 504}
 # Ids from the Base registry and iLO's; iDRAC's are numbers, so its words count too.
 _BUSY = re.compile(
-    r"ResourceInUse|TemporarilyUnavailable|NotReady|ServiceShuttingDown|ServiceInUnknownState|SessionLimitExceeded"
-    r"|OperationTimeout|InProgress|ResourceInStandby|(?i:is not ready|is busy|retry after|maximum number of.*sessions)"
+    r"ResourceInUse|TemporarilyUnavailable|NotReady|ServiceShuttingDown|ServiceInUnknownState"
+    r"|OperationTimeout|InProgress|ResourceInStandby|(?i:is not ready|is busy|retry after)"
 )
+_NO_SESSION_FREE = re.compile(r"SessionLimit|maximum number of.*sessions")
 # A BMC's PowerState lags, so it may refuse a reset for being there already.
 _UNSETTLED = re.compile(r"InvalidOperationForSystemState|DuringSystemPOST|NoOperation|(?i:already powered)")
 _BAD_LOGIN = re.compile(r"NoValidSession|UnauthorizedLoginAttempt|LoginAttemptDelayed|ResourceAtUriUnauthorized")
@@ -334,10 +335,10 @@ def _refusal(settings: RedfishSettings, response: "httpx.Response", message: str
         return LoginError(f"{text}; give the account a new password")
     # A reset follows a read with the same login, so that login is good.
     lacks_role = _BAD_ROLE.search(message) and (status != HTTPStatus.UNAUTHORIZED or response.request.method == "POST")
-    is_full = re.search(r"SessionLimit|maximum number of.*sessions", message)
+    is_full = _NO_SESSION_FREE.search(message)
     if _BAD_LOGIN.search(message) or (status == HTTPStatus.UNAUTHORIZED and not (lacks_role or is_full)):
         return LoginError(f"{settings.device} refused the user name or password{message and f': {message[:300]}'}")
-    if _BUSY.search(message):
+    if is_full or _BUSY.search(message):
         return TransientError(text, retry_after)
     if _LACKING.search(message) or status in (404, 405, 501):
         return UnsupportedError(text)

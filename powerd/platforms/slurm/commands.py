@@ -34,7 +34,7 @@ class Slurm:
     """One cluster. Deadlines and other moments are on the monotonic clock."""
 
     def __init__(self, settings: SlurmSettings) -> None:
-        self._settings, self.conf_file = settings, settings.conf
+        self.settings = settings
         self._shared: dict[Callable[..., Any], _Shared] = {}
         self.changed_at = float("-inf")
         """When this process last updated a node."""
@@ -49,12 +49,11 @@ class Slurm:
                 asked_at = time.monotonic()
                 try:
                     shared.answer = question(self, deadline)
-                    shared.asked_at = asked_at
                 except (ValueError, LookupError) as error:
                     shared.answer = PlatformError(f"Slurm's answer was not understood: {error}")
-                    shared.asked_at = asked_at
                 except PlatformError as error:
-                    shared.answer, shared.asked_at = error, time.monotonic()
+                    shared.answer, asked_at = error, time.monotonic()
+                shared.asked_at = asked_at
             answer: Answer = shared.answer
         finally:
             shared.lock.release()
@@ -81,13 +80,13 @@ class Slurm:
             yield dict(zip(fields, values, strict=True))
 
     def run(self, command: Sequence[str], deadline: float) -> str:
-        name, folder = command[0], self._settings.bin_folder
+        name, folder = command[0], self.settings.bin_folder
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_PREFERENCES)}
         environment |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
-        if self._settings.conf:
-            environment["SLURM_CONF"] = str(self._settings.conf)
-            if not os.path.exists(self._settings.conf):  # noqa: PTH110 (Slurm would retry for a minute)
-                raise PlatformError(f"slurm.conf names {self._settings.conf}, which does not exist")
+        if conf := self.settings.conf:
+            environment["SLURM_CONF"] = str(conf)
+            if not os.path.exists(conf):  # noqa: PTH110 (Slurm would retry for a minute)
+                raise PlatformError(f"slurm.conf names {conf}, which does not exist")
         try:
             done = subprocess.run(
                 [folder / name if folder else name, *command[1:]],

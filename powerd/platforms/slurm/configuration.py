@@ -133,7 +133,7 @@ def _with_node_sets(conf: SlurmConf, slurm: Slurm, deadline: float) -> SlurmConf
     nodes = slurm.ask(read_nodes, time.monotonic() - 60, deadline)
     if not (others := {name for names, _ in conf.excluded_sets for name in names} - {"ALL", *nodes}):
         return conf
-    file, node_sets = slurm.conf_file or Path(conf.text("SLURM_CONF")), {}
+    file, node_sets = slurm.settings.conf or Path(conf.text("SLURM_CONF")), {}
     try:
         for line in _lines(file, file.parent, conf.text("ClusterName")):
             entry = {key.lower(): value for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]*)', line)}

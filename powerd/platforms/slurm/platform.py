@@ -189,18 +189,14 @@ class SlurmPlatform(Platform):
                 problems[row] = f"Slurm shows it as {fresh[host.name].describe()}"
         nodes = [self._known.get(name) for name in self._names]
         rows = [(row, fresh[name]) for row, name in enumerate(self._names) if name in fresh]
-        return Hosts(
-            names=self._names,
+        return replace(
+            Hosts.idle(self._names, figures[0], figures[1]),
             readable=np.array([row not in problems for row in range(len(nodes))], np.bool_),
-            cores=figures[0],
-            memory_mib=figures[1],
-            huge_mib=np.zeros(len(nodes)),
             fixed_cpu=figures[2],
             fixed_mib=figures[3],
             jobs=np.array([max(self._job_counts[n.name], n.busy) if n else 0 for n in nodes], np.int64),
             closed=np.array([bool(node and node.closed) for node in nodes], np.bool_),
             runs_powerd=np.array([bool(node and node.is_this_machine) for node in nodes], np.bool_),
-            services=(frozenset(),) * len(nodes),
             problems=problems,
             resting=frozenset(row for row, node in rows if node.resting),
             waking=frozenset(row for row, node in rows if node.waking),

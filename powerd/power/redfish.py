@@ -352,8 +352,11 @@ def _message(document: Any) -> str:
     error = document.get("error", document) if isinstance(document, dict) else document
     if not isinstance(error, dict):
         return error if isinstance(error, str) else ""
-    texts = dict.fromkeys(filter(None, map(_worded, [*_details(error), *_details(document)])))
-    return "; ".join(texts) or _worded({"Message": error.get("message"), "MessageId": error.get("code")} | error)
+    texts = list(filter(None, map(_worded, [*_details(error), *_details(document)])))
+    summary = _worded({"Message": error.get("message"), "MessageId": error.get("code")} | error)
+    if summary and not (texts and "ExtendedInfo" in summary):  # most only say "see ExtendedInfo"
+        texts.append(summary)
+    return "; ".join(dict.fromkeys(texts))
 
 
 def _details(holder: dict[str, Any]) -> Iterator[dict[str, Any]]:

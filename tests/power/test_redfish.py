@@ -175,6 +175,12 @@ def error_of(*entries):
         (400, {"ResetType@Message.ExtendedInfo": [{"MessageId": "Base.1.8.PropertyMissing"}]}, PowerError, "Missing$"),
         (400, {"error": {"code": "Base.v1_4_0.GeneralError", "Message": "No."}}, PowerError, r"No. \(General"),
         (400, {"Messages": [{"MessageID": "X"}]} | error_of({"MessageID": "X"}), PowerError, "400 X$"),
+        (
+            400,
+            {"error": {"code": "Base.1.4.ResourceInUse", "@Message.ExtendedInfo": [{"Message": "No."}]}},
+            TransientError,
+            "No.; ResourceInUse$",
+        ),
         (400, b"The BMC is busy\r\n", TransientError, "400 The BMC is busy$"),
         (503, b"<html>\n<body>", TransientError, "503 Service Unavailable$"),
         (202, {"TaskState": "Exception", "Messages": [{"Message": "No supply."}]}, PowerError, "No supply"),

@@ -128,7 +128,7 @@ class SlurmLab:
         self.inside = ["nsenter", "-t", init, "--pid", "--net", "--uts", "--mount", f"--wd={self.folder}"]
         for name in ("sinfo", "squeue", "scontrol"):
             enter = f"nsenter -t {init} --net --uts"
-            self._script(f"bin/{name}", f'echo {name} "$1" >>{self.folder}/commands.log\nexec {enter} {name} "$@"')
+            self._script(f"bin/{name}", f'echo {name} "$*" >>{self.folder}/commands.log\nexec {enter} {name} "$@"')
         wait_for(lambda: {self.state(node) for node in (*CPU_NODES, "g1")} == {"idle"}, "the nodes to register")
 
     def cycle(self, node):

@@ -160,7 +160,8 @@ def test_pools_share_one_run_of_each_command(slurm, monkeypatch):
     monkeypatch.setenv("SINFO_PARTITION", "gpu")
     for pool in ("cpu", "gpu"):
         assert look(slurm.platform(pool, "interval=1h")).hosts.readable.all()
-    commands = (slurm.folder / "commands.log").read_text().splitlines()
+    commands = (slurm.folder / "commands.log").read_text().strip().split("\n")
+    assert {command.split()[0] for command in commands} == {"sinfo", "squeue", "scontrol"}
     assert len(commands) == len(set(commands))
 
 

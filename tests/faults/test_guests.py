@@ -119,3 +119,19 @@ def test_ignored_buttons_cause_only_the_moves_of_the_first_few_drains():
         drill.room.machines[host].faults.clear()
         drill.request("resume", host)
     drill.run_until(lambda: len(drill.hosts_in("asleep")) >= 2)
+
+
+def test_held_room_is_used_up_only_by_a_vm_of_its_size_that_starts_there():
+    drill = Drill()
+    drill.tick()
+    for mib in (2048, 8192):
+        drill.request("hold_room", "a", drill.clock + 300, memory_mib=mib)
+
+    def held_after_a_start(host, mib):
+        drill.start_guest(host, mib)
+        drill.tick()
+        return [hold.memory_mib for hold in drill.store.ledgers["main"].holds]
+
+    assert held_after_a_start("a", 1024) == held_after_a_start("b", 8192) == [2048, 8192]
+    assert held_after_a_start("a", 8192) == [2048]
+    assert held_after_a_start("a", 4096) == []

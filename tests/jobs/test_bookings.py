@@ -19,6 +19,7 @@ from powerd.policy.bookings import bookings_between
 from powerd.settings.power import PowerSettings
 from powerd.settings.root import Settings
 from powerd.simulation.cluster import UP, SimulatedCluster, SimulatedSwitch
+from powerd.simulation.dry_run import dry_run_adapters
 from powerd.simulation.replay import idle_hosts
 
 MONDAY = datetime(2027, 3, 1, tzinfo=UTC).timestamp()
@@ -28,7 +29,7 @@ MINUTE, HOUR = 60, 3600
 class World(SimulatedCluster):
     """Nine hosts of 10 usable cores and 100 GiB. After two hours of 4 cores of demand, one and the spare are up."""
 
-    def __init__(self, rack=None, worker=None, **changes):
+    def __init__(self, rack=None, worker=None, shadowed=False, **changes):
         host = {"cores": 100 / 9, "memory_mib": 102400, "rack": rack, "power": PowerSettings(driver="simulated")}
         settings = Settings(
             hosts=[{"name": f"h{row}", **host} for row in range(9)],
@@ -37,11 +38,13 @@ class World(SimulatedCluster):
         )
         super().__init__(Fleet(settings.hosts))
         drivers = {host.name: SimulatedSwitch(self, row) for row, host in enumerate(settings.hosts)}
-        self.controller = Controller(settings, {"default": Adapters(self, drivers)}, None, InlineRunner())
+        adapters = Adapters(self, drivers)
+        adapters = dry_run_adapters(adapters, Fleet(settings.hosts)) if shadowed else adapters
+        self.controller = Controller(settings, {"default": adapters}, None, InlineRunner())
         self.hosts, self.now = idle_hosts(settings.hosts, needs_memory=True), MONDAY
         self.cpu, self.mib, self.queue = 4.0, 1024.0, ()
         self.worker, self.worker_host, self.worker_cpu, self.switches = worker, 0, 0.0, []
-        assert self.run(2 * HOUR)[-1] == 2
+        assert self.run(2 * HOUR)[-1] == (9 if shadowed else 2)
 
     def run(self, seconds):
         """How many hosts are up after each minute."""
@@ -192,6 +195,15 @@ def test_a_started_worker_is_shut_down_only_once_it_is_unbooked_and_idle():
     world.worker_cpu = 0.0
     world.run(8 * MINUTE)
     assert world.switches == [True]
+    world.run(HOUR)
+    assert world.switches == [True, False]
+
+
+def test_in_dry_run_a_worker_starts_and_stops_once_and_only_in_the_shadow():
+    world = World(worker=VmState.SHUT_OFF, shadowed=True)
+    world.reserve(10 * MINUTE, HOUR, workers=("worker",))
+    world.run(HOUR)
+    assert (world.switches, world.worker) == ([True], VmState.SHUT_OFF)
     world.run(HOUR)
     assert world.switches == [True, False]
 

@@ -81,6 +81,18 @@ def test_a_standby_writes_nothing_and_takes_over_when_the_leader_stops(postgres_
 
 
 @pytest.mark.lab
+def test_a_standby_tells_the_leader_and_commands_where_it_runs(postgres_url, daemon):
+    leader, standby = daemon(postgres_url), daemon(postgres_url, "dry-run")
+    standby.announce("standby", ["kvm2"], START)
+    leader.announce("leader", ["kvm1"], START + 60)
+    both = {"leader": ["kvm1"], "standby": ["kvm2"]}
+    assert leader.controller_hosts(START) == Client(postgres_url, "live").controller_hosts(START) == both
+    assert leader.controller_hosts(START + 1) == {"leader": ["kvm1"]}
+    leader.announce("leader", ["kvm1"], START + 2 * 86400)
+    assert leader.controller_hosts(0) == {"leader": ["kvm1"]}
+
+
+@pytest.mark.lab
 def test_a_leader_that_lost_its_session_cannot_write_or_later_undo_its_successor(postgres, postgres_url, daemon):
     old, new = daemon(postgres_url), daemon(postgres_url)
     stale = ledger_of(HostState.ON, HostState.ON)

@@ -7,11 +7,18 @@ import time
 from itertools import count
 
 import httpx
+import numpy as np
 import pytest
 
+from powerd.cluster.fleet import Fleet
+from powerd.cluster.snapshot import Hosts, Snapshot
+from powerd.control.controller import Controller
+from powerd.control.pool import Adapters
+from powerd.control.tasks import InlineRunner
 from powerd.placement.interference import rank_hosts
 from powerd.platforms.influx import CounterReader
 from powerd.settings.root import Settings
+from powerd.simulation.cluster import SimulatedCluster
 from tests.lab.fixtures import lab  # noqa: F401
 
 pytestmark = pytest.mark.lab
@@ -104,6 +111,16 @@ class Influx:
 @pytest.fixture
 def influx(server, tmp_path):
     return Influx(server, tmp_path / "password")
+
+
+def test_a_tick_plans_with_the_counters(influx):
+    influx.write("a", ipc=[2.5])
+    settings = influx.settings({"a": {}, "b": {}})
+    cluster = SimulatedCluster(Fleet(settings.hosts))
+    cluster.feed(Snapshot(NOW, Hosts.idle(("a", "b"), np.full(2, 2.0), np.full(2, 4096.0))))
+    (decision,) = Controller(settings, {"default": Adapters(cluster, {})}, None, InlineRunner()).tick(NOW)
+    counters = decision.situation.outlook.counters
+    assert (counters["a"].sockets[0].ipc, counters["b"].code) == (2.5, "no-counters")
 
 
 def test_the_newest_samples_are_averaged_by_age(influx):

@@ -9,11 +9,10 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from powerd.cluster.columns import Floats, Ints
-from powerd.cluster.reasons import span
 from powerd.files.cells import Codes, Figures, Texts, as_texts
 from powerd.files.columns import BLANKS, MEMORY_NAMES, RESIDENT_NAMES, TraceColumns, plain, title_unit
-from powerd.files.demand import COARSEST_STEP
 from powerd.files.numbers import holds_figures, holds_only_whole_numbers
+from powerd.files.series import are_labels, closest_interval, sign_of_several, take_turns
 from powerd.files.tables import Table
 from powerd.files.timestamps import looks_like_a_date, read_timestamps
 
@@ -152,7 +151,7 @@ def _holds_names(table: Table, index: int, time: int, columns: TraceColumns, zon
     intervals = np.diff(times)
     if surely_of_vms and ((intervals == 0) & (np.diff(names) != 0)).mean() > 0.05:
         return True
-    return _closest(intervals) is not None and _take_turns(times, names, None)
+    return closest_interval(intervals) is not None and take_turns(times, names, None)
 
 
 def _guess_cpu(table: Table, others: list[int]) -> int:
@@ -246,7 +245,7 @@ def _refuse_several_series(
     intervals = np.diff(times)[np.diff(vms) == 0]
     if len(intervals) < 2:
         return
-    closest, found = _closest(intervals), []
+    closest, found = closest_interval(intervals), []
     for index, title in enumerate(table.header):
         if index in (roles.time, roles.vm, *roles.cpu):
             continue
@@ -259,18 +258,18 @@ def _refuse_several_series(
         cells = column.values if isinstance(column, Figures) else column.codes
         labels = np.unique(cells[rows], return_inverse=True)[1]
         series = vms.astype(np.int64) * len(rows) + labels
-        if not _take_turns(times, series, closest if sure else None) or _holds_minutes(table, index, rows, times):
+        if not take_turns(times, series, closest if sure else None) or _holds_minutes(table, index, rows, times):
             continue
-        if sure or _are_labels(series, cpu, _holds_fractions(table, index)):
+        if sure or are_labels(series, cpu, _holds_fractions(table, index)):
             found.append((sure, int(labels.max()) + 1, words, is_id, -index))
     if found:
         sure, count, *_, place = max(found)
         problem = _several_series(table.header[-place] or f"#{1 - place}", count, roles.vm is not None)
         raise table.error(problem + _ONE_SERIES * (not sure and roles.vm is None))
-    if roles.vm is None and not said_to_be_one and (bunches := _bunches(np.unique(times))):
+    if roles.vm is None and not said_to_be_one and (sign := sign_of_several(rows, times, cpu)):
         raise table.error(
-            f"the rows come {bunches[0]:,} at a time, every {span(bunches[1])}, as from several series; "
-            f"add a column that tells them apart and give it to --vm-column, or keep one series{_ONE_SERIES}"
+            f"{sign}, as from several series; "
+            f"give --vm-column a column that tells them apart, or keep one series{_ONE_SERIES}"
         )
 
 
@@ -281,53 +280,3 @@ def _holds_minutes(table: Table, index: int, rows: Ints, times: Floats) -> bool:
     minutes = table.texts(index).by_row(lambda cell: int(cell) if re.fullmatch(r"[0-5]?\d", cell) else -1)[rows]
     ahead = (minutes - times // 60) % 60
     return bool(minutes.min() >= 0 and ahead[0] % 15 == 0 and (ahead == ahead[0]).all())
-
-
-def _closest(intervals: Floats) -> float | None:
-    """How far apart the closest rows are, if the stamps are uneven."""
-    closest = float(np.quantile(intervals, 0.2))
-    return closest if closest <= intervals[intervals <= COARSEST_STEP].sum() / len(intervals) / 2 else None
-
-
-def _are_labels(series: Ints, cpu: Floats, fractions: bool) -> bool:
-    """For figures that take turns. In a single series, a row is more like the next than like one a whole turn on."""
-    order = np.argsort(series, kind="stable")
-    again = np.diff(series[order]) == 0
-    if again.sum() < 4 or (np.diff(order)[again] > 1).mean() < 0.6:
-        return False
-    to_next, in_turn = np.median(np.abs(np.diff(cpu))), np.median(np.abs(np.diff(cpu[order]))[again])
-    return bool(to_next > 2 * in_turn or not (fractions or 0 < to_next < 0.7 * in_turn))
-
-
-def _take_turns(times: Floats, series: Ints, closest: float | None) -> bool:
-    """Whether each series returns with rows of others between: at a steady interval or its multiples, or only after
-    far longer than the `closest` rows of uneven stamps are apart. `times` are in order."""
-    order = np.argsort(series, kind="stable")
-    again = np.diff(series[order]) == 0
-    intervals, between = np.diff(times[order])[again], np.diff(order)[again] > 1
-    if len(intervals) < len(times) / 3 or between.sum() < max(2, min(len(intervals) / 5, 20)):
-        return False
-    # A series that misses polls mostly returns within a few. What repeats by chance does so after any time.
-    soonest, usual = np.quantile(intervals, [0.05, 0.5])
-    if closest is not None and 4 * closest < soonest <= COARSEST_STEP and usual < 3.5 * soonest:
-        return True
-    if len(intervals) >= 20 and 1.5 * np.quantile(np.abs(np.diff(times)), 0.05) < soonest <= COARSEST_STEP:
-        polls = intervals / np.median(intervals[intervals < 1.5 * soonest])
-        if (np.abs(polls - polls.round()) < 0.1).mean() >= 0.9:
-            return True
-    beside = (np.roll(intervals, 1), np.roll(intervals, -1))
-    steady = np.any([np.abs(intervals - other) <= 0.25 * intervals for other in beside], axis=0)
-    return bool((steady & (intervals > 0) & (intervals <= COARSEST_STEP))[between].mean() >= 0.8)
-
-
-def _bunches(times: Floats) -> tuple[int, float] | None:
-    """How many rows come close together, and how often, if they do so as regularly as polled series."""
-    if len(times) < 6:
-        return None
-    intervals = np.diff(times)
-    pauses = np.flatnonzero(intervals > 5 * np.quantile(intervals, 0.4))
-    if len(pauses) < 2:
-        return None
-    count, period = int(np.median(np.diff(pauses))), float(np.median(np.diff(times[pauses + 1])))
-    regular = (np.diff(pauses) == count).mean() >= 0.8 and len(pauses) >= 0.6 * len(times) / count
-    return (count, period) if regular and count > 1 and period <= 3600 else None

@@ -89,9 +89,35 @@ def _read_demand(
         unit = memory_unit(columns.memory_unit) if columns.memory_unit else None
         memory = _if_any(read_memory(table, roles.memory, columns.decimal, unit))
     parts = [_read_cpu(table, index, columns, vcpus) for index in roles.cpu]
+    if roles.vm is None:
+        parts = _side_by_side(stamps, parts)
     cpu = parts[0] if len(parts) == 1 else np.where(np.isnan(parts).all(axis=0), np.nan, np.nansum(parts, axis=0))
     check_roles(table, roles, columns, stamps, cpu, vm)
     return cpu, vcpus, memory
+
+
+def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
+    """A dashboard that joins series with stamps of their own leaves each blank in the others' rows.
+
+    The first row of each step then gets every column's mean, and the rest become blank.
+    """
+    if len(parts) == 1:
+        return parts
+    filled = np.flatnonzero(~np.isnan(parts).all(axis=0))
+    times, first, moment = np.unique(stamps[filled], return_index=True, return_inverse=True)
+    own = [np.unique(moment[~np.isnan(part[filled])]) for part in parts]
+    skips = np.hstack([np.diff(moments) > 1 for moments in own])
+    if 10 * skips.sum() <= len(skips):
+        return parts
+    step = usual_step(np.hstack([np.diff(times[moments]) for moments in own]))
+    if np.diff(times).min() > 0.75 * step:
+        return parts
+    _, starts, slot = np.unique(slots(times, step), return_index=True, return_inverse=True)
+    moved = np.full((len(parts), len(stamps)), np.nan)
+    for into, part in zip(moved, parts, strict=True):
+        total, count = (np.bincount(slot[moment], x) for x in (np.nan_to_num(part[filled]), ~np.isnan(part[filled])))
+        into[filled[first[starts]]] = total / np.where(count, count, np.nan)
+    return list(moved)
 
 
 def _cpu_unit(table: Table, index: int, columns: TraceColumns) -> str:
@@ -205,9 +231,9 @@ def _read_vm_columns(table: Table, roles: Roles, columns: TraceColumns, zone: tz
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise table.error(f"two columns are called {twice[0]!r}; give the VMs different names")
     check_readings(len(names) * table.length)
-    parts = tuple(_read_cpu(table, index, columns, None) for index in roles.cpu)
-    cpu = np.stack(parts, axis=1)
     stamps = read_timestamps(table, roles.time, zone, columns.dates, None)
+    parts = tuple(_side_by_side(stamps, [_read_cpu(table, index, columns, None) for index in roles.cpu]))
+    cpu = np.stack(parts, axis=1)
     check_roles(table, roles, columns, stamps, np.fmax.reduce(parts), np.zeros(table.length, np.int32))
     rows = np.flatnonzero(~np.isnan(cpu).all(axis=1))
     rows = _without_repeats(table, rows[np.argsort(stamps[rows], kind="stable")], stamps, parts, "remove one")

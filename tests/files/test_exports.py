@@ -171,6 +171,72 @@ def test_what_may_be_one_series_is_read_as_that_on_the_users_word(read, text):
     assert set(read(text, vm="").cpu) == {5}
 
 
+def polled(lags, levels, kept=1.0):
+    """Of each series in turn, with 5% of noise."""
+    random = np.random.default_rng(0)
+    return [
+        (START + 300 * n + lag, level * random.normal(1, 0.05))
+        for lag, level in zip(lags, levels, strict=True)
+        for n in np.flatnonzero(random.random(100) < kept)
+    ]
+
+
+def unlabelled(rows):
+    return "\n".join(["time,cpu", *(f"{time},{cpu:.4f}" for time, cpu in rows)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "sign"),
+    [
+        (sorted(polled((0, 150), (10, 30))), "levels that return every 5 min"),
+        (sorted(polled((0, 100, 200), (10, 30, 18), kept=0.6)), "levels that return every 5 min"),
+        (sorted(polled(range(0, 300, 60), (10, 20, 30, 40, 50))), "levels that return every 5 min"),
+        (sorted(polled((0, 150), (10, 30))[:130]), "levels that return every 5 min"),
+        (sorted(polled((0, 37, 190), (20, 20, 20))), "a pattern that repeats every 5 min"),
+        (sorted(polled((0, 2, 4, 6), (20,) * 4, kept=0.6)), "4 at a time, every 5 min"),
+        (polled((0, 150), (20, 20)), "the same period 2 times"),
+        (polled((0, 100, 200), (20, 20, 20), kept=0.6)[::-1], "the same period 3 times"),
+    ],
+    ids=["two", "missed polls", "five", "one leaves", "own seconds", "sparse bunches", "blocks", "newest first"],
+)
+def test_series_that_no_column_tells_apart_are_refused(read, rows, sign):
+    with pytest.raises(BadInputError, match=f"{sign}.*if they are one series, give --vm-column ''"):
+        read(unlabelled(rows))
+    assert len(read(unlabelled(rows), vm="").cpu) == len(rows)
+
+
+ROWS = np.arange(600)
+
+
+@pytest.mark.parametrize("step", [1.5, 15, 60])
+@pytest.mark.parametrize(
+    "cpu",
+    [
+        np.random.default_rng(0).lognormal(0, 1.5, 600),
+        np.random.default_rng(0).poisson(0.5, 600),
+        5 + 20 * (ROWS % 5 == 0),
+        20 + 15 * np.sin(ROWS * np.pi / 6),
+        50 + ROWS % 2,
+    ],
+    ids=["noise", "few values", "cron", "cycle", "ripple"],
+)
+def test_one_series_is_read_however_noisy_or_fine_and_in_any_order(read, cpu, step):
+    rows = list(zip(START + (step * ROWS).astype(int), cpu, strict=True))
+    for saved in (rows, rows[::-1], rows[200:] + rows[:400], sorted(rows, key=lambda row: row[1])):
+        assert read(unlabelled(saved)).cpu == pytest.approx(cpu, abs=1e-4)
+
+
+@pytest.mark.parametrize("lags", [(0, 7), (0, 150), (0, 100, 200)])
+@pytest.mark.parametrize("option", ["cpu", "vm_columns"])
+def test_columns_with_stamps_of_their_own_are_added_up_within_a_step(read, lags, option):
+    def row(n, x):
+        return f"{at(n, lags[x])},{',' * x}{(50 + n) / len(lags):.6f}"
+
+    totals = read(lines("Time,a,b,c", row, range(len(lags))), **{option: "*"}).totals()
+    assert totals.times.tolist() == [START + 300 * n for n in STEPS]
+    assert totals.cpu == pytest.approx([50 + n for n in STEPS])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_remarks_and_other_figures_are_not_taken_for_series(read, seed):
     random = np.random.default_rng(seed)

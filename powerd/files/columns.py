@@ -69,6 +69,8 @@ def count_known(titles: Iterable[str], known: Set[str]) -> int:
 
 def title_unit(title: str) -> str:
     """The unit in `Memory [KB]`, `memory_gib`, `Boot (h)` or `% CPU`. A query used as a title has none."""
+    if "\\%" in title or title.startswith("Usage for "):  # Windows' counters and esxtop; vCenter's charts
+        return "%"
     if re.search(r"\w\(.*[(\[{_]|\{", title):
         return ""
     if re.search(r"%|util(i[sz]ation|\b)", title, re.IGNORECASE):

@@ -31,6 +31,7 @@ _TIME_WITH_WORDS = re.compile(r"\s\d\d?:\d\d\b|^\d\d?[- ][A-Za-z]{3}[- ]\d\d")
 _SADF_TITLES = ["# hostname", "interval"]
 _OTHER_FORMATS = {
     "JSON": re.compile(r'\s*(\{\s*(["}]|\w+\s*:)|\[\s*([\[{"\]]|([-+\d.eE]+|null)\s*,))'),
+    "sar's report (see `sadf -d`)": re.compile(r"Linux \d.*\(\d+ CPU\)"),
     "XML or HTML": re.compile(r"\s*<(\?xml|!doctype|html)", re.IGNORECASE),
 }
 _TOO_LARGE = f"is past the limit of {_MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells"
@@ -76,19 +77,23 @@ def _find_header(source: str, file: TextIO, known: Set[str]) -> Header:
         if any(titles := _titles(source, line, delimiter)) and not all(map(_FIGURE.fullmatch, filter(None, titles)))
     ]
 
-    def below(header: Header) -> list[str]:
-        return list(islice(filter(str.strip, opening[header.line :]), 2))
+    def below(header: Header) -> list[list[str]]:
+        lines = islice(filter(str.strip, opening[header.line :]), 2)
+        return [_titles(source, line, header.delimiter) for line in lines]
 
     def likeness(header: Header) -> tuple[int, bool, bool, bool, int]:
         titles = list(filter(None, header.titles))
-        worded, above_data = not any(map(_FIGURE.fullmatch, titles)), all(re.search(r"\d", x) for x in below(header))
-        return count_known(titles, known), len(titles) > 1, worded, above_data, len(titles)
+        worded, above_data = not any(map(_is_value, titles)), all(any(map(_is_value, row)) for row in below(header))
+        return count_known(titles, known), any(header.titles[1:]), worded, above_data, len(titles)
 
     header = max(candidates, key=likeness, default=None)
-    if header is None or _is_data(header, [_titles(source, x, header.delimiter) for x in below(header)], known):
+    if header is None or _is_data(header, below(header), known):
         raise BadInputError(
             f"{source} has no header; add a first line that names the columns, with commas, semicolons or tabs between"
         )
+    above = _titles(source, opening[header.line - 2], header.delimiter)
+    if above[:1] == ["Full label"]:  # CloudWatch's short labels may leave out the metric, and so the unit
+        return Header(header.line, header.delimiter, above)
     return _with_units(header, _titles(source, "".join(opening[header.line :][:1]), header.delimiter))
 
 
@@ -134,8 +139,11 @@ def _read_body(source: str, file: TextIO, header: Header) -> tuple[list[list[Tex
         lines = line + _line_offsets(source, columns, header, line)
         line, lines = int(lines[-1]) - 1, lines[:-1]
         columns = [Texts(list(map(str.strip, column.distinct)), column.codes) for column in columns]
-        is_data = ~(_first_cell_is(_NO_DATA.match, columns) | _repeats_header(columns, header.titles))
+        repeats = _repeats_header(columns, header.titles)
+        is_data = ~(_first_cell_is(_NO_DATA.match, columns) | repeats)
         if header.titles[:2] == _SADF_TITLES:
+            if (other := columns[0].by_row(_SADF_TITLES[0].__eq__) & ~repeats).any():
+                raise BadInputError(f"{source}, line {lines[other][0]}: another table begins; use `sadf -d -- -u`")
             is_data &= columns[1].by_row("-1".__ne__)
         cells = np.max([column.by_row(bool) * np.int16(n) for n, column in enumerate(columns[width:], width + 1)], 0)
         if len(too_wide := np.flatnonzero(is_data & (cells > width))):

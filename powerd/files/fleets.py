@@ -35,7 +35,9 @@ _MEMORY_SIZES = tuple(
 )
 # RVTools and Proxmox do not name them.
 _UNSAID_UNITS = {"#memory": "mib", "vhostmemorysize": "mib", "maxmem": "bytes"}
-_SOCKETS, _CORES_EACH = ("sockets", "cpu sockets", "cpus", "cpu"), ("cores per cpu", "cores per socket")
+_SOCKETS, _CORES_EACH = ("sockets", "cpu sockets", "cpus", "cpu"), ("cores per cpu", "cores per socket", "cores/socket")
+# Beside these, `CPUs` counts sockets.
+_OF_VCENTER = ("consumed cpu %", "ha state", "memory size (mb)")
 _IN_USE = re.compile(r"%|usage|used|free", re.IGNORECASE)
 _MOMENT = re.compile(r"\d{5,}([.,]\d+)?|(?=.*\d{4}).*\d:\d\d.*")
 _USUAL_UNITS = {"cores": "cores", "off_watts": "watts"}
@@ -98,7 +100,9 @@ def read_fleet(
     hosts, read_as = _host_rows(table, decimal)
     for row, host in enumerate(hosts):
         if "cores" not in host:
-            raise table.error(f"host {host['name']!r} has no figure in a column 'cores'", row)
+            raise table.error(
+                f"host {host['name']!r} has no figure in a column 'cores'; give its cores, not sockets", row
+            )
     tell({"fleet": table.source} | {key: words for key, (_, words) in read_as.items()})
     return tuple(HostSettings(**host) for host in hosts)
 
@@ -133,6 +137,8 @@ def _names(table: Table, used: _Used) -> list[str]:
     index = table.find(*_NAME)
     if index is None:
         raise table.error(f"no column is called 'name'; rename one of {table.listed()}, or add a header above them")
+    if table.find("vm") is not None and table.find("powerstate") is not None:
+        raise table.error("this lists VMs, not hosts; from RVTools, give the workbook or its sheet vHost")
     _use(table, used, "name", index)
     names = table.cells(index)
     first: dict[str, int] = {}
@@ -172,7 +178,7 @@ def _is_something_else(table: Table, index: int, key: str, own_title: str) -> bo
     if plain(title) == plain(own_title) or not cells:
         return False
     if key == "cores" and plain(title) in ("cpu", "cpus"):
-        counts_sockets = title.startswith("#") or table.find(*_CORES_EACH, "consumed cpu %") is not None
+        counts_sockets = title.startswith("#") or table.find(*_CORES_EACH, *_OF_VCENTER) is not None
         is_share = all(re.fullmatch(r"0([.,]\d+)?", cell) for cell in cells)
         return counts_sockets or is_share or not holds_figures(table, index)
     cells = [cell for cell in cells if re.search(r"\d", cell)]

@@ -32,11 +32,11 @@ _NO_LABEL = re.compile(
 )
 _NUMBER = re.compile(r"[-+]?\d*([.,]\d+)?(e[-+]\d+)? ?%?")
 _NOT_DEMAND = re.compile(r"mem|idle|free|watt|capacity")
-_IDLE = re.compile(r"(?<![a-z])idle(?![a-z\d])", re.IGNORECASE)
+_NO_PART = re.compile(r"(?<![a-z])(idle|memory|samplecount)(?![a-z\d])|^time(stamp)?( \d+)?$", re.IGNORECASE)
 _SUMMARY = re.compile(
     r"((grand|overall|cluster|pool|row) )?"
     r"((sub)?totals?|sum|all|average|avg|mean|median|min|max|minimum|maximum|summe|gesamt|mittelwert)"
-    r"( of all)?([ _](cpu|cores|usage|vms))*( [\[(].*)?[:.]?",
+    r"( of all)?([ _](cpu|cores|usage|vms))*( [\[(].*)?[:.]?|.*\(_Total\).*",
     re.IGNORECASE,
 )
 _ROWS_JUDGED, _CELLS_JUDGED = 200_000, 1000
@@ -106,8 +106,9 @@ def _time_column(table: Table, asked: str | None) -> int:
     if asked is not None:
         return table.named(asked)
     time = table.find(*_TIME, _PANDAS_INDEX)
-    if time is None and _holds_dates(table, 0):
-        time = 0
+    if time is None:
+        dated = [index for index in range(len(table.header)) if _holds_dates(table, index)]
+        time = dated[0] if dated[:1] == [0] or len(dated) == 1 else None
     if time is None:
         raise table.error(f"no column is called 'timestamp'; name one of {table.listed()} with --time-column")
     table.guesses[time] = "--time-column names another"
@@ -182,12 +183,21 @@ def _chosen(table: Table, option: str, asked: Iterable[str], free: list[int]) ->
         figures = [index for index in matching if holds_figures(table, index)]
         if not figures:
             raise table.error(f"{option} {name!r} matches none of {table.listed()} that holds figures")
-        idle = [table.header[index] for index in figures if _IDLE.search(table.header[index])]
-        if idle and option == "--cpu-column" and not _IDLE.search(name):
-            raise table.error(f"{option} {name!r} would count {idle[0]!r} as demand; give it for each column that is")
+        if option == "--cpu-column":
+            _check_parts(table, name, [table.header[index] for index in figures])
         chosen.update([index for index in figures if not _SUMMARY.fullmatch(table.header[index])] or figures)
         matched.update(matching)
     return sorted(chosen), tuple(sorted(matched - chosen))
+
+
+def _check_parts(table: Table, pattern: str, titles: list[str]) -> None:
+    """Refuses columns that make no sense in a sum of CPU."""
+    advice = "give it for each column that is"
+    if (wrong := next(filter(_NO_PART.search, titles), None)) and not _NO_PART.search(pattern):
+        raise table.error(f"--cpu-column {pattern!r} would count {wrong!r} as demand; {advice}")
+    by_unit = {title_unit(title): title for title in titles}
+    if "%" in by_unit and (other := by_unit.get("mhz") or by_unit.get("ghz")):
+        raise table.error(f"--cpu-column {pattern!r} would add {by_unit['%']!r} to {other!r}; {advice} in one unit")
 
 
 def check_roles(table: Table, roles: Roles, columns: TraceColumns, stamps: Floats, cpu: Floats, vm: Codes) -> None:

@@ -82,9 +82,9 @@ def _in_blocks(rows: Ints, times: Floats, cpu: Floats) -> str | None:
         return None  # sorted by demand
     onward = np.sign(np.diff(in_file))
     block = np.append(0, np.cumsum(onward * onward.sum() < 0))[np.argsort(in_file)]
-    count = int(block.max()) + 1
-    if 1 < count <= len(times) / 4 and take_turns(times, block, None):
-        return f"the rows go over the same period {count:,} times"
+    lengths = np.bincount(block)
+    if np.median(lengths) >= 4 and take_turns(times, block, None):
+        return f"the rows go over the same period {len(lengths):,} times"
     return None
 
 

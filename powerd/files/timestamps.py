@@ -31,9 +31,9 @@ _STAMP = re.compile(
     r"""(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+)?
     (?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/.\s])\s*
     (?P<b>\d{1,2}|[a-z]{3,9})(?:st|nd|rd|th)?[-/.,\s]\s*(?P<c>\d{1,4})\.?
-    (?:(?:t|,?\s+(?:at\s+)?|[_:])(?P<hour>\d{1,2})[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?
+    (?:(?:t|,?\s+(?:(?:at|@)\s+)?|[_:])(?P<hour>\d{1,2})[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?
     \s*(?:(?P<half>[ap])\.?m\.?)?)?
-    \s*(?P<name>[a-z]{1,5})?\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?(?:\s+[a-z]+)?)?""",
+    \s*(?P<name>[a-z]{1,5})?\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?(?:\s+[a-z]+|\s+\(.*\))?)?""",
     re.VERBOSE,
 )
 

@@ -121,10 +121,12 @@ def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
 
 
 def _cpu_unit(table: Table, index: int, columns: TraceColumns) -> str:
-    """The one that the title names, or else a column of units. A VM's name is no more than that."""
+    """The one that the title names, or else a column of units or metrics. A VM's name is no more than that."""
     if columns.vm_columns:
         return ""
-    column = table.find("unit", "units")
+    if table.header[index] == "cpu" and table.find("maxcpu") is not None:  # from Proxmox
+        return "shares of maxcpu"
+    column = table.find("unit", "units", "unit name", "counter name", "metric name")
     cells = table.column(column) if column is not None else None
     stated = map(title_unit, cells.distinct if isinstance(cells, Texts) else ())
     return title_unit(table.header[index]) or next(filter(None, stated), "")

@@ -51,6 +51,20 @@ POWERCLI = lines(
     ),
     (1, 2),
 )
+CLOUDWATCH = lines(
+    "Id,m1,m2\nMessages,,\nFull label,i-1 CPUUtilization,i-2 CPUUtilization\nLabel,i-1,i-2",
+    lambda n, _: f"{at(n, 0, '%Y/%m/%d %H:%M:%S')},{25 + n},25",
+)
+LOG_ANALYTICS = lines(
+    "Computer,CounterName,CounterValue,TimeGenerated [UTC]",
+    lambda n, x: f'vm{x},% Processor Time,{25 + n / 2},"{at(n, 0, "%m/%d/%Y, %I:%M:%S.000 %p")}"',
+    (0, 1),
+)
+PERFMON = lines(
+    ",".join(["(PDH-CSV 4.0) (UTC)(0)", *(rf"\\hv\Processor({cpu})\% Processor Time" for cpu in (0, 1, "_Total"))]),
+    lambda n, _: f"{at(n)},{25 + n},25,{25 + n / 2}",
+)
+VCENTER = lines("Time,Usage for esx1,Usage in MHz for esx1", lambda n, _: f"{at(n)},{50 + n},{1000 * n}")
 US = {"dates": "month-first"}
 
 
@@ -64,6 +78,12 @@ US = {"dates": "month-first"}
         (sadf(), {"cpu": ("%u*", "%sy*", "%user"), "cpu_unit": "1"}),
         *((f"\ufeff{GRAFANA}".encode(form), {}) for form in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")),
         (ZABBIX, {"vm": "itemid", "cpu": "value"}),
+        (CLOUDWATCH, {"cpu": "*", "cpu_unit": "1"}),
+        (LOG_ANALYTICS, {"vm": "Computer", "cpu_unit": "1", **US}),
+        (PERFMON, {"cpu": "*", "cpu_unit": "1"}),
+        (lines(f"Start time,{at(0)}\nResource,vm1\nMetric,Load\n,Load (Avg)", lambda n, _: f"{at(n)},{50 + n}"), {}),
+        (lines("time,cpu", lambda n, _: f"{at(n, 7200, '%a %b %d %Y %T')} GMT+0200 (Summer Time),{50 + n}"), {}),
+        (lines("time,cpu", lambda n, _: f'"{at(n, 0, "%b %d, %Y @ %T.000")}",{50 + n}'), {}),
         (POWERCLI, {"vm": "Entity", "cpu_unit": "0.0004", **US}),
         (lines("epoch,value", lambda n, _: f"{START + 300 * n}.412,{50 + n:f}"), {}),
         (lines("time,vm,cpu", lambda n, _: f"{at(n)},{20 + n % 3},{50 + n}"), {}),
@@ -105,6 +125,15 @@ def test_an_export_gives_the_right_cores(read, text, told):
         ("time,value\n" + "".join(f"{at(n)},{60 * n}\n" for n in range(288)), {}, "as a counter"),
         (lines("time,vm,cpu,usage", lambda n, x: f"{at(n)},{x},4,{n}.5", "ab"), {}, "CPUs of 'usage'.*--cpu-column"),
         ("time,cpu,load1\n" + "".join(f"{at(n)},{4 + n // 150},1.{n}\n" for n in range(288)), {}, "hardly changes"),
+        (sadf() + "# hostname;interval;timestamp;proc/s\n", {}, "line 15: another table begins"),
+        (CLOUDWATCH, {"cpu": "*"}, "is in %.*--cpu-unit"),
+        (LOG_ANALYTICS, {"vm": "Computer", **US}, "is in %.*--cpu-unit"),
+        (PERFMON, {"cpu": "*_Total*"}, "is in %.*--cpu-unit"),
+        (VCENTER, {"cpu": "Usage for*"}, "is in %.*--cpu-unit"),
+        (VCENTER, {"cpu": "*", "cpu_unit": "1"}, "would add 'Usage for esx1' to 'Usage in MHz for esx1'"),
+        (lines("time,cpu,maxcpu", lambda n, _: f"{at(n)},0.{n}5,64"), {}, "is in shares of maxcpu.*--cpu-unit"),
+        (lines("Time,a,Memory a", lambda n, _: f"{at(n)},1,4096"), {"cpu": "*"}, "would count 'Memory a'"),
+        (lines("Time 1,a,Time 2,b", lambda n, _: f"{at(n)},1,{START},1"), {"cpu": "*"}, "would count 'Time 2'"),
         (ZABBIX, {"cpu": "value"}, "2 different series.*--vm-column 'itemid'"),
         (POWERCLI, {"cpu_unit": "1", **US}, "2 different series.*--vm-column 'Entity'"),
         (POWERCLI, {"vm": "Entity", **US}, "'Value' is in mhz.*--cpu-unit"),
@@ -281,6 +310,7 @@ def test_a_pattern_for_vms_leaves_out_text_and_summaries_and_says_so(read):
         (lines("", lambda n, _: f"{START + 300 * n:.9e},{1.5:.3e}"), "has no header"),
         (lines("", lambda n, _: f"{at(n)},{n or 'NaN'}"), "has no header"),
         ('{ about: "RRDtool xport JSON output",\n  meta: {\n    "step": 300\n  }\n}', "is JSON"),
+        ("Linux 6.1.0 (hv) \t05/20/25 \t_x86_64_\t(40 CPU)\n\n08:00:01  CPU  %user\n08:05:01  all  4.00", "sadf -d"),
         (json.dumps([[START, 1], [START + 300, 2]]), "is JSON"),
         (lines("", lambda n, _: json.dumps({"itemid": 7, "clock": START + n, "value": 1})), "is JSON"),
         ('<?xml version="1.0"?>\n<xport><meta><step>300</step></meta></xport>', "is XML"),

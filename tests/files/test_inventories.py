@@ -158,6 +158,7 @@ def test_a_hosts_own_address_and_switch_port_are_not_its_bmcs(saved):
     [
         "node,cpu,maxcpu,mem,maxmem\na,0.03,64,1200000000,274877906944\nb,0.2,64,900000000,274877906944",
         "vHostName,vHostNumCpu,vHostNumCpuCores,vHostMemorySize,vHostBootTime\na,2,64,262144,3/4/2026 10:11:12 AM",
+        "Host,Sockets,Cores/Socket,RAM (GB)\na,2,32,256",
         "Host,# Cores,# Memory,Boot time\na,64,262144,Wed Mar  4 10:11:12 2026\nb,64,262144,Unknown",
     ],
 )
@@ -191,6 +192,8 @@ ENTITIES = b'<!DOCTYPE w [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;&a;">]>'
         ),
         (lambda: rvtools()[:2000], "as an .xlsx workbook"),
         (lambda: "node,cpu\na,0.03\nb,0.2", "no figure in a column 'cores'"),
+        (lambda: "Name,Memory Size (MB),CPUs,NICs\nesx1,262020,2,4", "give its cores, not sockets"),
+        (lambda: "VM,Powerstate,CPUs,Host\nweb,poweredOn,4,esx1\ndb,poweredOn,4,esx2", "lists VMs, not hosts"),
         (lambda: "kvm1,32,256\nkvm2,32,256", "has no header"),
         (lambda: '[{"name": "a", "cores": 4}]', "is JSON"),
     ],

@@ -261,8 +261,9 @@ def _refuse_several_series(
             continue
         # Figures may repeat in a cycle by chance, so they need a second sign that they are labels.
         words, is_id = not holds_figures(table, index, all), plain(title).endswith(("id", *_SERIES))
-        sure = words or ((closest is not None or is_id) and holds_only_whole_numbers(table, index))
-        if not sure and (said_to_be_one or _NO_LABEL.search(plain(title))):
+        measures = _NO_LABEL.search(plain(title))
+        sure = words or ((is_id or (closest is not None and not measures)) and holds_only_whole_numbers(table, index))
+        if not sure and (said_to_be_one or measures):
             continue
         column = table.column(index)
         cells = column.values if isinstance(column, Figures) else column.codes

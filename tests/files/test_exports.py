@@ -143,6 +143,7 @@ def test_an_export_gives_the_right_cores(read, text, told):
         (lines("date,cpu", lambda n, _: "today,1"), {}, "'today'.*was a guess: --time-column"),
         (lines("when,time,cpu", lambda n, _: f"{at(n)},{n + 0.5},1"), {}, "another holds dates.*--time-column"),
         (lines("time,cpu", lambda n, lag: f"{at(n, lag)},5", (0, 2, 5)), {}, "3 at a time, every 5 min"),
+        (lines("time,cpu,mem_used_mb", lambda n, x: f"{at(n, x)},5,{900 + x}", (0, 2)), {}, "2 at a time"),
         (lines("time,domain,box,cpu", lambda n, x: f"{at(n, x)},a.org,b{x},5", (0, 2)), {}, "--vm-column 'box'"),
         (lines("time,site,a,b", lambda n, x: f"{at(n, x)},s{x},5,5", (0, 2)), {"vm_columns": "*"}, "'site' tells"),
     ],

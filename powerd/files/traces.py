@@ -101,13 +101,14 @@ def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
 
     The first row of each step then gets every column's mean, and the rest become blank.
     """
-    if len(parts) == 1:
+    if not all(np.isnan(part).any() for part in parts) or len(parts) == 1:
         return parts
     filled = np.flatnonzero(~np.isnan(parts).all(axis=0))
     times, first, moment = np.unique(stamps[filled], return_index=True, return_inverse=True)
     own = [np.unique(moment[~np.isnan(part[filled])]) for part in parts]
     skips = np.hstack([np.diff(moments) > 1 for moments in own])
-    if 10 * skips.sum() <= len(skips):
+    # Beside a column that has nearly every row, a blank is a VM that is not running.
+    if 10 * skips.sum() <= len(skips) or max(map(len, own)) > 0.9 * len(times):
         return parts
     step = usual_step(np.hstack([np.diff(times[moments]) for moments in own]))
     if np.diff(times).min() > 0.75 * step:

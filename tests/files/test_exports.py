@@ -267,6 +267,11 @@ def test_columns_with_stamps_of_their_own_are_added_up_within_a_step(read, lags,
     assert totals.cpu == pytest.approx([50 + n for n in STEPS])
 
 
+def test_vms_that_run_now_and_then_keep_their_own_steps(read):
+    text = lines("Time,web,a,b,c,d,e", lambda n, _: f"{at(n)},{'1' if n else ''}{',2' * 5 * (n % 2 == 0)}")
+    assert read(text, vm_columns="*").totals().cpu.tolist() == [10, 1, *[11, 1] * 5]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_remarks_and_other_figures_are_not_taken_for_series(read, seed):
     random = np.random.default_rng(seed)

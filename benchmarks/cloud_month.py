@@ -62,6 +62,7 @@ def main(folder: Path) -> None:
         measure(f"backtest {name}", *powerd, "backtest", *trace)
         measure(f"import {name}", *powerd, "import", *trace, "--replace")
         measure(f"simulate {name}", *powerd, "simulate", *trace, "--fleet", fleet)
+    measure("tune month.csv", *powerd, "tune", *trace, "--fleet", fleet)
     measure("export --vms", *powerd, "export", folder / "out.parquet", "--vms")
 
 

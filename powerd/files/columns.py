@@ -24,12 +24,9 @@ HEADER_WITHIN_LINES = 50
 _SHARES = ("%", "percent", "pct", "percentage", "mhz", "ghz")
 _TITLE_UNITS = {unit for unit in (*CORES, *WATTS, *SECONDS, *MEBIBYTES) if len(unit) > 1} | {*_SHARES}
 UNIT_NAMES = {*_TITLE_UNITS, "s", "w", "h", "ms", "utc"}
-MEMORY_NAMES = tuple(
-    f"{name} {unit}"
-    for name in ("memory", "mem", "ram")
-    for unit in ("mib", "gib", "mb", "gb", "kib", "kb", "bytes", "")
-)
-RESIDENT_NAMES = tuple(f"resident {unit}" for unit in ("mib", "gib", "mb", "gb", "kib", "kb", "bytes", ""))
+_SIZE_UNITS = ("mib", "gib", "mb", "gb", "kib", "kb", "bytes", "")
+MEMORY_NAMES = tuple(f"{name} {unit}" for name in ("memory", "mem", "ram") for unit in _SIZE_UNITS)
+RESIDENT_NAMES = tuple(f"resident {unit}" for unit in _SIZE_UNITS)
 _BRACKETED = re.compile(r"\s*[\[(]([^\[\]()]*)[\])]\s*$")
 
 

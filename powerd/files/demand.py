@@ -136,11 +136,9 @@ def carried_forward(size: Floats, vm: Ints) -> Floats:
     """Gives a blank size the VM's last one, if it has had any."""
     if not np.isnan(size).any():
         return size
-    order = np.argsort(vm, kind="stable")
-    stands = ~np.isnan(size[order]) | (np.diff(vm[order], prepend=-1) != 0)
-    carried = np.empty_like(size)
-    carried[order] = size[order[np.maximum.accumulate(stands * np.arange(len(order)))]]
-    return carried
+    import pandas as pd
+
+    return np.array(pd.Series(size).groupby(vm).ffill(), np.float64)
 
 
 def usual_step(intervals: Floats) -> float:

@@ -12,7 +12,7 @@ from powerd.files.tables import Table
 from powerd.units import MEBIBYTES, Units
 
 LARGEST = 1e15
-_CELLS_JUDGED = 1000
+CELLS_JUDGED = 1000
 
 _CELL = re.compile(r"([-+]?[\d.,][\d.,\s'\u2019]*(?:e[-+]?\d+)?)\s*([a-z%]*)")
 _WRITTEN = {
@@ -31,7 +31,7 @@ def holds_figures(table: Table, index: int, which: Callable[[Iterable[bool]], bo
     """Whether `any`, or `all`, of the cells that are not blank read as figures. A blank column holds none."""
     if isinstance(column := table.column(index), Figures):
         return column.kind == "number" and not column.blank.all()
-    texts = [text for text in map(_cleaned, column.distinct[:_CELLS_JUDGED]) if text not in BLANKS]
+    texts = [text for text in map(_cleaned, column.distinct[:CELLS_JUDGED]) if text not in BLANKS]
     cells = map(_CELL.fullmatch, texts)
     return bool(texts) and which(
         bool(c and any(way.fullmatch(c[1].strip()) for way in _WRITTEN.values())) for c in cells
@@ -41,7 +41,7 @@ def holds_figures(table: Table, index: int, which: Callable[[Iterable[bool]], bo
 def holds_only_whole_numbers(table: Table, index: int) -> bool:
     if isinstance(column := table.column(index), Figures):
         return column.kind == "number" and bool((column.values % 1 == 0).all())
-    return all(re.fullmatch(r"-?\d+(\.0)?", text) for text in column.distinct[:_CELLS_JUDGED])
+    return all(re.fullmatch(r"-?\d+(\.0)?", text) for text in column.distinct[:CELLS_JUDGED])
 
 
 def _cleaned(cell: str) -> str:
@@ -96,7 +96,7 @@ def unit_words(table: Table, index: int, unit: str | None, otherwise: str) -> st
     """How `read_figures` took the column, as in "in GiB"."""
     unit = title_unit(table.header[index]) if unit is None else unit
     column = table.column(index)
-    cells = map(_CELL.fullmatch, map(_cleaned, column.distinct[:_CELLS_JUDGED] if isinstance(column, Texts) else [""]))
+    cells = map(_CELL.fullmatch, map(_cleaned, column.distinct[:CELLS_JUDGED] if isinstance(column, Texts) else [""]))
     units = dict.fromkeys(cell[2] or unit or otherwise for cell in cells if cell) or [unit or otherwise]
     return "in " + " and ".join(
         re.sub(r"^([kmgtp])i?b$", lambda b: f"{b[1].upper()}iB", name.lower()) for name in units
@@ -166,6 +166,6 @@ def _decimal_mark(table: Table, index: int, column: Texts, written: dict[int, st
 
 def _marks_shown(table: Table) -> set[DecimalMark]:
     columns = map(table.column, range(len(table.header)))
-    cells = (text for column in columns if isinstance(column, Texts) for text in column.distinct[:_CELLS_JUDGED])
+    cells = (text for column in columns if isinstance(column, Texts) for text in column.distinct[:CELLS_JUDGED])
     fractions = (text for text in cells if text.count(".") < 2 and text.count(",") < 2)
     return set(filter(None, map(_shown_mark, fractions)))

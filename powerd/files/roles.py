@@ -11,7 +11,7 @@ import numpy as np
 from powerd.cluster.columns import Floats, Ints
 from powerd.files.cells import Codes, Figures, Texts, as_texts
 from powerd.files.columns import BLANKS, MEMORY_NAMES, RESIDENT_NAMES, TraceColumns, plain, title_unit
-from powerd.files.numbers import holds_figures, holds_only_whole_numbers
+from powerd.files.numbers import CELLS_JUDGED, holds_figures, holds_only_whole_numbers
 from powerd.files.series import are_labels, closest_interval, sign_of_several, take_turns
 from powerd.files.tables import Table
 from powerd.files.timestamps import looks_like_a_date, read_timestamps
@@ -39,7 +39,7 @@ _SUMMARY = re.compile(
     r"( of all)?([ _](cpu|cores|usage|vms))*( [\[(].*)?[:.]?|.*\(_Total\).*",
     re.IGNORECASE,
 )
-_ROWS_JUDGED, _CELLS_JUDGED = 200_000, 1000
+_ROWS_JUDGED = 200_000
 _ONE_SERIES = "; if they are one series, give --vm-column ''"
 
 
@@ -122,8 +122,8 @@ def _holds_dates(table: Table, index: int) -> bool:
 def _some_cells(table: Table, index: int) -> list[str]:
     """The first different ones that are not blank, in lower case."""
     if isinstance(column := table.column(index), Figures):
-        column = as_texts(Figures(column.values[:_CELLS_JUDGED], column.blank[:_CELLS_JUDGED]))
-    return [cell for cell in map(str.lower, column.distinct[:_CELLS_JUDGED]) if cell not in BLANKS and cell != "nan"]
+        column = as_texts(Figures(column.values[:CELLS_JUDGED], column.blank[:CELLS_JUDGED]))
+    return [cell for cell in map(str.lower, column.distinct[:CELLS_JUDGED]) if cell not in BLANKS and cell != "nan"]
 
 
 def _is_fraction(cell: str) -> bool:
@@ -200,10 +200,16 @@ def _check_parts(table: Table, pattern: str, titles: list[str]) -> None:
         raise table.error(f"--cpu-column {pattern!r} would add {by_unit['%']!r} to {other!r}; {advice} in one unit")
 
 
+def some_vms(stamps: Floats, vm: Codes) -> Ints:
+    """The rows of as many VMs as are judged, by VM and then by time."""
+    rows = np.flatnonzero((np.arange(vm.max() + 1) % max(1, len(vm) // _ROWS_JUDGED) == 0)[vm])
+    return rows[np.lexsort((stamps[rows], vm[rows]))]
+
+
 def check_roles(table: Table, roles: Roles, columns: TraceColumns, stamps: Floats, cpu: Floats, vm: Codes) -> None:
     """Of a large trace, only some VMs are judged, or the earliest rows."""
-    rows = np.flatnonzero((np.arange(vm.max() + 1) % max(1, len(vm) // _ROWS_JUDGED) == 0)[vm] & ~np.isnan(cpu))
-    rows = rows[np.lexsort((stamps[rows], vm[rows]))][: 2 * _ROWS_JUDGED]
+    rows = some_vms(stamps, vm)
+    rows = rows[~np.isnan(cpu[rows])][: 2 * _ROWS_JUDGED]
     _check_guesses(table, roles, stamps, cpu[rows], vm[rows])
     _refuse_several_series(table, roles, rows, stamps[rows], cpu[rows], vm[rows], columns.vm == "")
 

@@ -23,7 +23,7 @@ from powerd.files.demand import (
     usual_step,
 )
 from powerd.files.numbers import LARGEST, read_figures, read_memory, unit_words
-from powerd.files.roles import KNOWN_TITLES, Roles, check_roles, find_roles
+from powerd.files.roles import KNOWN_TITLES, Roles, check_roles, find_roles, some_vms
 from powerd.files.tables import Table, read_table
 from powerd.files.timestamps import read_timestamps
 from powerd.files.writing import unescaped
@@ -114,11 +114,10 @@ def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
     if np.diff(times).min() > 0.75 * step:
         return parts
     _, starts, slot = np.unique(slots(times, step), return_index=True, return_inverse=True)
-    moved = np.full((len(parts), len(stamps)), np.nan)
-    for into, part in zip(moved, parts, strict=True):
-        total, count = (np.bincount(slot[moment], x) for x in (np.nan_to_num(part[filled]), ~np.isnan(part[filled])))
-        into[filled[first[starts]]] = total / np.where(count, count, np.nan)
-    return list(moved)
+    import pandas as pd
+
+    means = pd.DataFrame(np.stack(parts, axis=1)[filled]).groupby(filled[first[starts]][slot[moment]]).mean()
+    return list(means.reindex(range(len(stamps))).to_numpy(np.float64).T)
 
 
 def _cpu_unit(table: Table, index: int, columns: TraceColumns) -> str:
@@ -248,10 +247,8 @@ def _read_vm_columns(table: Table, roles: Roles, columns: TraceColumns, zone: tz
 def _vm_names(table: Table, index: int) -> tuple[list[str], Codes]:
     """The names in order, and each row's place among them."""
     column = table.texts(index)
-    used = np.zeros(len(column.distinct), np.bool_)
-    used[column.codes] = True
     distinct = list(map(unescaped, column.distinct))
-    names = sorted({distinct[code] for code in np.flatnonzero(used)})
+    names = sorted({distinct[code] for code in np.flatnonzero(np.bincount(column.codes))})
     place = {name: number for number, name in enumerate(names)}
     vm = np.array([place.get(name, 0) for name in distinct], np.int32)[column.codes]
     if not names[0]:
@@ -269,8 +266,7 @@ def _rows_in_time(table: Table, stamps: Floats, vm: Codes) -> tuple[Floats, floa
         raise table.error(_ONE_TIME)
     row = np.searchsorted(times, stamps)
     # VMs may be read one after another, each with stamps of its own, so the step is what single VMs show.
-    some = np.flatnonzero((np.arange(vm.max() + 1) % max(1, table.length // 200_000) == 0)[vm])
-    some = some[np.lexsort((stamps[some], vm[some]))]
+    some = some_vms(stamps, vm)
     intervals = np.diff(stamps[some])[np.diff(vm[some]) == 0]
     step = usual_step(intervals[intervals > 0] if intervals.any() else np.diff(times))
     if np.diff(times).min() > step / 2:

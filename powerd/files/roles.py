@@ -269,7 +269,7 @@ def _refuse_several_series(
         words, is_id = not holds_figures(table, index, all), plain(title).endswith(("id", *_SERIES))
         measures = _NO_LABEL.search(plain(title))
         sure = words or ((is_id or (closest is not None and not measures)) and holds_only_whole_numbers(table, index))
-        if not sure and (said_to_be_one or measures):
+        if (measures and not sure) or (said_to_be_one and not (sure and closest is not None)):
             continue
         column = table.column(index)
         cells = column.values if isinstance(column, Figures) else column.codes
@@ -282,7 +282,7 @@ def _refuse_several_series(
     if found:
         sure, count, *_, place = max(found)
         problem = _several_series(table.header[-place] or f"#{1 - place}", count, roles.vm is not None)
-        raise table.error(problem + _ONE_SERIES * (not sure and roles.vm is None))
+        raise table.error(problem + _ONE_SERIES * (not (sure and closest is not None) and roles.vm is None))
     if roles.vm is None and not said_to_be_one and (sign := sign_of_several(rows, times, cpu)):
         raise table.error(
             f"{sign}, as from several series; "

@@ -22,10 +22,14 @@ def are_labels(series: Ints, cpu: Floats, fractions: bool) -> bool:
     """For figures that take turns. In a single series, a row is more like the next than like one a whole turn on."""
     order = np.argsort(series, kind="stable")
     again = np.diff(series[order]) == 0
-    if again.sum() < 4 or (np.diff(order)[again] > 1).mean() < 0.6:
+    turns = again & (np.diff(order) > 1)
+    if turns.sum() < 4:
         return False
-    to_next, in_turn = np.median(np.abs(np.diff(cpu))), np.median(np.abs(np.diff(cpu[order]))[again])
-    return bool(to_next > 2 * in_turn or not (fractions or 0 < to_next < 0.7 * in_turn))
+    to_next = np.median(np.abs(np.diff(cpu))[np.diff(series) != 0])
+    in_turn = np.median(np.abs(np.diff(cpu[order]))[turns])
+    # Series that come and go take turns only for a while, and so may a count by chance.
+    throughout = turns.sum() >= 0.6 * again.sum()
+    return bool(to_next > 2 * in_turn or (throughout and not (fractions or 0 < to_next < 0.7 * in_turn)))
 
 
 def take_turns(times: Floats, series: Ints, closest: float | None) -> bool:

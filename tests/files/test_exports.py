@@ -179,8 +179,9 @@ def test_series_that_miss_many_polls_are_found_too(read, label, lag):
         [(300 * n + 100 * x, f"1.{x + 1}", 10 * x + n % 2) for n in STEPS for x in range(3)],
         [(60 * n, "a", 5) for n in range(1500)] + [(3600 * n + 7, "b", 9) for n in range(25)],
         [(300 * n, "a", 5) for n in range(1500)] + [(300 * n + 7, "b", 9) for n in range(1450, 1500)],
+        [(600 * n, 1, 5) for n in range(300)] + [(600 * n + 300, 2, 9) for n in range(40, 60)],
     ],
-    ids=["dotted", "seldom", "late"],
+    ids=["dotted", "seldom", "late", "for a while"],
 )
 def test_a_series_is_found_although_it_is_hard_to_see(read, rows):
     with pytest.raises(BadInputError, match="--vm-column 'bay'"):
@@ -191,9 +192,10 @@ def test_a_series_is_found_although_it_is_hard_to_see(read, rows):
     "text",
     [
         lines("time,batch,cpu", lambda n, _: f"{at(n)},{n % 2},5"),
+        lines("time,state,cpu", lambda n, _: f"{at(n)},{'ok' if n % 2 else 'backup'},5"),
         lines("time,cpu", lambda n, x: f"{at(12 * n + x)},5", range(4)),
     ],
-    ids=["cycle", "bunches"],
+    ids=["cycle", "cycle of words", "bunches"],
 )
 def test_what_may_be_one_series_is_read_as_that_on_the_users_word(read, text):
     with pytest.raises(BadInputError, match="if they are one series, give --vm-column ''"):

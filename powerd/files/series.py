@@ -10,12 +10,24 @@ _POLLING_PERIODS = (10, 15, 20, 30, 60, 120, 180, 240, 300, 600, 900, 1800, 3600
 _JITTER_SECONDS = 2.5
 # Real demand does alternate between rows that are 5 minutes apart, or in a longer cycle, as where cron drives it.
 _CLOSE_SECONDS, _LONGEST_TURN = 290, 900
+# Agents poll CPU at least this often. A VM with rarer rows may really run only now and then.
+_SLOWEST_POLLING = 300
 
 
 def closest_interval(intervals: Floats) -> float | None:
     """How far apart the closest rows are, if the stamps are uneven."""
     closest = float(np.quantile(intervals, 0.2))
     return closest if closest <= intervals[intervals <= COARSEST_STEP].sum() / len(intervals) / 2 else None
+
+
+def slowest_polling(intervals: Floats, series: Ints) -> float:
+    """The longest period at which one of the series is steadily polled, or 0. Each interval has its series."""
+    counts = np.bincount(series)
+    shortest = np.full(len(counts), np.inf)
+    np.minimum.at(shortest, series, intervals)
+    on_time = intervals < 1.25 * shortest[series]
+    polled = (counts >= 10) & (np.bincount(series, on_time) >= 0.8 * counts) & (shortest <= _SLOWEST_POLLING)
+    return usual_step(intervals[on_time & (series == np.where(polled, shortest, 0).argmax())]) if polled.any() else 0.0
 
 
 def are_labels(series: Ints, cpu: Floats, fractions: bool) -> bool:

@@ -24,6 +24,7 @@ from powerd.files.demand import (
 )
 from powerd.files.numbers import LARGEST, read_figures, read_memory, unit_words
 from powerd.files.roles import KNOWN_TITLES, Roles, check_roles, find_roles, some_vms
+from powerd.files.series import slowest_polling
 from powerd.files.tables import Table, read_table
 from powerd.files.timestamps import read_timestamps
 from powerd.files.writing import unescaped
@@ -101,16 +102,19 @@ def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
 
     The first row of each step then gets every column's mean, and the rest become blank.
     """
-    if not all(np.isnan(part).any() for part in parts) or len(parts) == 1:
+    if not any(np.isnan(part).any() for part in parts) or len(parts) == 1:
         return parts
     filled = np.flatnonzero(~np.isnan(parts).all(axis=0))
     times, first, moment = np.unique(stamps[filled], return_index=True, return_inverse=True)
     own = [np.unique(moment[~np.isnan(part[filled])]) for part in parts]
     skips = np.hstack([np.diff(moments) > 1 for moments in own])
-    # Beside a column that has nearly every row, a blank is a VM that is not running.
-    if 10 * skips.sum() <= len(skips) or max(map(len, own)) > 0.9 * len(times):
+    intervals = [np.diff(times[moments]) for moments in own]
+    step = slowest_polling(np.hstack(intervals), np.repeat(np.arange(len(own)), list(map(len, intervals))))
+    # Beside a column that has nearly every row, any other blank is a VM that is not running.
+    if 10 * skips.sum() > len(skips) and max(map(len, own)) <= 0.9 * len(times):
+        step = max(step, usual_step(np.hstack(intervals)))
+    elif len(times) < 2 or step < 1.25 * usual_step(np.diff(times)):
         return parts
-    step = usual_step(np.hstack([np.diff(times[moments]) for moments in own]))
     if np.diff(times).min() > 0.75 * step:
         return parts
     _, starts, slot = np.unique(slots(times, step), return_index=True, return_inverse=True)
@@ -267,8 +271,11 @@ def _rows_in_time(table: Table, stamps: Floats, vm: Codes) -> tuple[Floats, floa
     row = np.searchsorted(times, stamps)
     # VMs may be read one after another, each with stamps of its own, so the step is what single VMs show.
     some = some_vms(stamps, vm)
-    intervals = np.diff(stamps[some])[np.diff(vm[some]) == 0]
-    step = usual_step(intervals[intervals > 0] if intervals.any() else np.diff(times))
+    intervals = np.diff(stamps[some])
+    own = (np.diff(vm[some]) == 0) & (intervals > 0)
+    step = usual_step(intervals[own] if own.any() else np.diff(times))
+    if (slowest := slowest_polling(intervals[own], vm[some][1:][own].astype(np.int64))) > 1.25 * step:
+        step = slowest  # or that VM would seem to stop between its readings
     if np.diff(times).min() > step / 2:
         return times, step, row
     _, first, merged = np.unique(slots(times, step), return_index=True, return_inverse=True)

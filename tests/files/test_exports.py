@@ -269,6 +269,27 @@ def test_columns_with_stamps_of_their_own_are_added_up_within_a_step(read, lags,
     assert totals.cpu == pytest.approx([50 + n for n in STEPS])
 
 
+@pytest.mark.parametrize("periods", [(60, 300), (30, 60, 120), (10, 60), (60, 60, 300)])
+@pytest.mark.parametrize("layout", ["rows", "vm_columns", "cpu"])
+def test_a_vm_that_is_polled_less_often_counts_all_the_time(read, periods, layout):
+    stamps = range(1_800_000_000, 1_800_000_000 + 4 * 3600, min(periods))
+    cells = {t: [str(2**vm) * (t % period == 0) for vm, period in enumerate(periods)] for t in stamps}
+    if layout == "rows":
+        rows = (f"{t},vm{vm},{cell}\n" for t in stamps for vm, cell in enumerate(cells[t]) if cell)
+        totals = read("timestamp,vm,cpu\n" + "".join(rows)).totals()
+    else:
+        rows = (f"{t},{','.join(cells[t])}\n" for t in stamps)
+        trace = read(f"Time,{','.join('abc'[: len(periods)])}\n" + "".join(rows), **{layout: "*"})
+        totals = trace if layout == "cpu" else trace.totals()
+    assert totals.step == max(periods)
+    assert totals.cpu.tolist() == [2 ** len(periods) - 1] * (4 * 3600 // max(periods))
+
+
+def test_a_vm_with_a_row_every_quarter_of_an_hour_runs_only_then(read):
+    rows = (f"{1_800_000_000 + 300 * n},{vm},1\n" for n in range(48) for vm in ("web", "cron")[: 1 + (n % 3 == 0)])
+    assert read("timestamp,vm,cpu\n" + "".join(rows)).totals().cpu.tolist() == [2, 1, 1] * 16
+
+
 def test_vms_that_run_now_and_then_keep_their_own_steps(read):
     text = lines("Time,web,a,b,c,d,e", lambda n, _: f"{at(n)},{'1' if n else ''}{',2' * 5 * (n % 2 == 0)}")
     assert read(text, vm_columns="*").totals().cpu.tolist() == [10, 1, *[11, 1] * 5]

@@ -42,6 +42,8 @@ _CAUSES = {
 _LITERAL = {"E-Mail", "JSON", "XML", "Form", "ntfy", "Syslog", "Remote Syslog"}
 # Apprise sends these plain text by default, which they read as Markdown.
 _READS_MARKDOWN = {"Discord", "Mattermost"}
+# Apprise would put a backslash before each dot and hyphen, and Teams on a phone may show them.
+_TEAMS = "Power Automate / Workflows (for MSTeams)"
 _CUT = "\n... and more; see the log"
 
 
@@ -68,11 +70,12 @@ def _as_text(body: str, service: Any, url: str) -> str:
     name = str(service.service_name)
     # `:message=` renames a webhook's field, as for a chat that takes Slack's format.
     if name not in _LITERAL or ":message=" in url:
-        if name in _READS_MARKDOWN and "format=markdown" not in url:
+        if name == _TEAMS or (name in _READS_MARKDOWN and "format=markdown" not in url):
             body = re.sub(r"[\\*_~`|#\[\]]", r"\\\g<0>", body)
-        body = re.sub(r"[@<\]]|:(?=//)", "\\g<0>\N{ZERO WIDTH SPACE}", body)
+        body = re.sub(r"[@<\]]|:(?=//)|&(?=#?\w+;)", "\\g<0>\N{ZERO WIDTH SPACE}", body)
     room = int(0.8 * service.body_maxlen)  # the title and Apprise's escapes take the rest
-    return body if len(body) <= room else body[: max(room - len(_CUT), 0)] + _CUT
+    # At a space, since the start of kvm12 is another host's name.
+    return body if len(body) <= room else body[: max(room - len(_CUT), 0)].rsplit(" ", 1)[0] + _CUT
 
 
 def _send(url: str, title: str, body: str, kind: str) -> str | None:
@@ -83,8 +86,8 @@ def _send(url: str, title: str, body: str, kind: str) -> str | None:
     asset = apprise.AppriseAsset(app_id="powerd", app_desc="powerd", image_url_mask="", image_url_logo="")
     if (service := apprise.Apprise.instantiate(url, asset=asset)) is None:
         return _UNKNOWN_URL
-    start = said.tell()
-    if not body or apprise.Apprise(service).notify(_as_text(body, service, url), title, kind, body_format="text"):
+    start, form = said.tell(), "markdown" if service.service_name == _TEAMS else "text"
+    if not body or apprise.Apprise(service).notify(_as_text(body, service, url), title, kind, body_format=form):
         return None
     # A payload is the message itself, which may well speak of a refused connection.
     lines = (line for line in said.getvalue()[start:].splitlines() if "payload" not in line.lower())

@@ -1,6 +1,8 @@
 """The settings, and single messages to real receivers."""
 
+import html
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -11,12 +13,22 @@ from powerd.errors import BadInputError, PowerdError
 from powerd.notify import delivery
 from powerd.notify.delivery import deliver
 from powerd.settings.loading import load_settings
-from tests.notify.receivers import SECRET, mail_server, web, web_server  # noqa: F401
+from tests.notify.receivers import CLOUD_HOSTS, SECRET, cloud, mail_server, web, web_server  # noqa: F401
 
 # ruff: noqa: F811
 
 URL = f"json://127.0.0.1/{SECRET}"
 NAME = "<!channel> @here <b>x</b> *y* [z](https://example.org) <https://example.org|z>"
+CHAT_NAME = f"{NAME} @all <at>ops</at> _u_ `c` &amp; a\\b"
+CHAT_SECRET = "S3cretOfTheChat"
+SLACK = f"https://{CLOUD_HOSTS[0]}/services/T012/B345/{CHAT_SECRET}"
+_INVOKE = (
+    f"workflows/0a1b/triggers/manual/paths/invoke?api-version=1&sp=%2Ftriggers%2Fmanual%2Frun&sv=1.0&sig={CHAT_SECRET}"
+)
+TEAMS = [
+    f"https://{CLOUD_HOSTS[1]}:443/{_INVOKE}",
+    f"https://{CLOUD_HOSTS[2]}:443/powerautomate/automations/direct/{_INVOKE}",
+]
 
 
 def notify_settings(folder, text):
@@ -77,10 +89,10 @@ def test_a_name_stays_text_in_mail():
     with mail_server() as mail:
         deliver(mail.url, "title", body := f"{NAME}\nBcc: other@example.org")
         deliver(f"{mail.url}&format=html", "title", NAME)
-    plain, html = (each.get_body() for each in mail.mails)
+    plain, page = (each.get_body() for each in mail.mails)
     assert (plain.get_content_type(), plain.get_content().splitlines()) == ("text/plain", body.splitlines())
-    assert "&lt;b&gt;x" in html.get_content()
-    assert "<b>" not in html.get_content()
+    assert "&lt;b&gt;x" in page.get_content()
+    assert "<b>" not in page.get_content()
     assert mail.recipients == ["ops@example.org"] * 2
 
 
@@ -92,6 +104,37 @@ def test_a_name_mentions_nobody_and_links_nowhere_in_a_chat(web, url):
     assert NAME in text.replace("\N{ZERO WIDTH SPACE}", "").replace("\\", "")
     assert ("*y*" in text) == url.startswith("json")
     assert text.endswith("see the log")
+
+
+def test_slack_takes_its_own_url_and_gets_names_as_text(cloud):
+    deliver(SLACK, "title", CHAT_NAME)
+    [attachment] = cloud.posts[0]["attachments"]
+    assert cloud.targets == [SLACK.removeprefix("https://")]
+    # Slack formats only the fields that `mrkdwn_in` names, and takes <...> for a link or mention in any.
+    assert "mrkdwn_in" not in attachment
+    assert [sign for sign in ("<", "@all", "://") if sign in attachment["text"]] == []
+    assert html.unescape(attachment["text"]).replace("\N{ZERO WIDTH SPACE}", "") == CHAT_NAME
+
+
+@pytest.mark.parametrize("url", TEAMS)
+def test_teams_takes_its_own_url_and_gets_whole_names_as_text(cloud, url):
+    deliver(url, "title", f"{CHAT_NAME} {'kvm-12.example.org ' * 100}")
+    card = cloud.posts[0]["attachments"][0]["content"]
+    text = card["body"][-1]["text"]
+    assert cloud.targets == [url.removeprefix("https://").replace(":443", "")]
+    assert "entities" not in card["msteams"]
+    assert re.findall(r"[*_`\[\]]|<at>|@all|&amp;", re.sub(r"\\.", "", text)) == []
+    assert re.sub(r"\\(.)|\N{ZERO WIDTH SPACE}", r"\1", text).startswith(CHAT_NAME)
+    assert text.endswith(" kvm-12.example.org\n... and more; see the log")
+
+
+def test_a_chat_that_refuses_is_named_without_its_url(cloud, tmp_path):
+    cloud.status = 403
+    (config := tmp_path / "config.yaml").write_text(f"hosts: [kvm1]\nnotify:\n  - {SLACK}\n  - {TEAMS[1]}\n")
+    command = [sys.executable, "-m", "powerd", "--config", config, "doctor", "--notify"]
+    said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    assert "receiver 1 (https), receiver 2 (https): it cannot be notified: it answered with status 403" in said
+    assert CHAT_SECRET not in said
 
 
 def test_the_longest_message_is_delivered(web):

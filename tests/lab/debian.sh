@@ -4,6 +4,7 @@
 #   debian.sh STAGE CGROUP SITE_PACKAGES
 #
 # STAGE/units stands in for the distribution's units, and STAGE/home for /root. SITE_PACKAGES shows as /opt/packages.
+# POWERD_DEB_ROOT names another root to copy, such as one from debootstrap.
 # Start it inside `unshare --mount`, so that the machine sees none of these mounts.
 set -eu
 STAGE=$1 CGROUP=$2 ROOT=$1/layers/root
@@ -13,7 +14,7 @@ mkdir "$STAGE/layers"
 mount -t tmpfs tmpfs "$STAGE/layers"
 cd "$STAGE/layers"
 mkdir upper work root
-mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work overlay "$ROOT"
+mount -t overlay -o "lowerdir=${POWERD_DEB_ROOT:-/},upperdir=upper,workdir=work" overlay "$ROOT"
 cd "$ROOT"
 for folder in home opt usr/local var/lib/apt/lists; do mount -t tmpfs -o mode=755 tmpfs $folder; done
 mkdir usr/local/bin opt/packages

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import time
 
@@ -96,3 +98,15 @@ def test_a_call_that_hangs_ends_at_its_deadline():
     with pytest.raises(PlatformError, match="kvm1 did not answer"):
         within(0.05, "kvm1", release.wait)
     release.set()
+
+
+def test_no_thread_starts_once_the_program_is_exiting():
+    """Debian 12's Python can crash if one does, but only by a rare race."""
+    program = """if True:
+        import atexit, threading
+        exiting, started = threading.Event(), threading.Event()
+        atexit.register(lambda: exiting.set() or print(started.wait(0.5)))  # runs after those registered later
+        from powerd.platforms.polling import in_background
+        in_background(lambda: exiting.wait() and in_background(started.set))"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")

@@ -174,6 +174,8 @@ def test_from_nothing_to_dry_run_then_an_upgrade_a_removal_and_a_purge(site, lab
     )
     site.type(start)
     machine.wait_until(lambda: machine.show("StatusText").startswith("dry-run: no change"))
+    assert site.type("systemctl is-enabled powerd-rescue.timer") == "enabled"
+    assert machine.show("NeedDaemonReload") == "no"
     assert "kvm3" in site.type("powerd status")
     assert site.type("find /var/lib/powerd ! -user powerd") == ""
     check_that_root_gets_only_the_services_access(site)

@@ -42,7 +42,7 @@ class Window:
                 day = self._end_of_run(day, _DAY) if joins else day
                 spans.append((self._moment(since, 0, zone), self._moment(day, self.minutes, zone)))
             day += _DAY
-        # One that lies in the hour that the clocks skip closes before it opens.
+        # One that lies in the hour that the clocks skip closes as it opens.
         return [(opens, closes) for opens, closes in spans if opens <= end and max(start, opens) < closes]
 
     def _opens_on(self, day: date) -> bool:
@@ -57,6 +57,8 @@ class Window:
 
     def _moment(self, day: date, minutes: int, zone: tzinfo) -> float:
         moment = datetime.combine(day, time(), zone) + timedelta(minutes=self.opens_minute + minutes)
+        while moment.utcoffset() != moment.astimezone(UTC).astimezone(zone).utcoffset():  # the clocks skip it
+            moment += timedelta(minutes=1)
         return moment.astimezone(UTC).timestamp()
 
 

@@ -68,6 +68,14 @@ def test_whole_days_are_one_window_from_wherever_it_is_seen_and_follow_the_clock
     assert spans("last sunday 02:30-03:00", "2027-03-01", "2027-05-01") == [("2027-04-25 02:30", 0.5)]
 
 
+@pytest.mark.parametrize(
+    ("times", "opens", "hours"),
+    [("02:30-06:00", "03:00", 3), ("02:30-03:15", "03:00", 0.25), ("01:00-02:30", "01:00", 1)],
+)
+def test_a_time_that_the_clocks_skip_comes_when_they_jump(times, opens, hours):
+    assert spans(f"last sunday {times}", "2027-03-01", "2027-04-01") == [(f"2027-03-28 {opens}", hours)]
+
+
 @pytest.mark.parametrize("text", ["sat,sun 00:00-24:00", "sat - sun  0:00 - 24:00", "sunday saturday 00:00-24:00"])
 def test_a_weekly_window_opens_each_day_anew(text):
     assert spans(text, "2027-03-26", "2027-03-30") == [("2027-03-27 00:00", 24), ("2027-03-28 00:00", 23)]

@@ -175,15 +175,17 @@ def _check_hosts(
     unfit, answering, verified = set(), [], []
     for row, host in enumerate(pool.hosts):
         switch, readable = switches.get(host.name, _Switch()), bool(snapshot.hosts.readable[row])
+        record = records.get(host.name, HostRecord())
         if readable:
             answering.append(host.name)
+        elif record.maintenance and record.maintenance.vacated:
+            findings.append(Finding("ok", host.name, "drained and down, and so not checked"))
         else:
-            asleep = records.get(host.name, HostRecord()).state in OURS or row in snapshot.hosts.resting
+            asleep = record.state in OURS or row in snapshot.hosts.resting
             problem = snapshot.hosts.problems.get(row, "no answer")
             findings.append(_unreadable(host, platform, problem, switch.power, asleep))
         trouble, usable = _check_switch(host, platform, switch, readable, owners[host.name])
-        proved_cut = records.get(host.name, HostRecord()).proved_cut
-        if not trouble and host.power and host.power.force_off and not host.power.may_cut(proved_cut):
+        if not trouble and host.power and host.power.force_off and not host.power.may_cut(record.proved_cut):
             fix = how_to_prove("separate", switch.power)
             trouble = Finding("warning", host.name, f"force_off is not used, since {UNPROVED_CUT}", fix)
         if trouble:
@@ -228,6 +230,8 @@ def _check_switch(
         return Finding("warning", name, "its `power` section cannot shut it down, so it never sleeps", remedy), False
     if not owner.doubt or host.always_on:
         return None, True
+    if not readable and switch.power is Power.ON:  # its UUID may well prove it, once it answers
+        return None, False
     path = shutdown_path(host, platform)
     text = f"its switch is not proved to be its own: {owner.doubt}"
     if path == "uri":

@@ -92,6 +92,15 @@ def test_each_fault_is_named_with_its_fix(cluster, doctor, tmp_path):
     assert "hunter2" not in str(report)
 
 
+def test_a_silent_host_is_one_failure_and_none_if_it_is_drained(cluster, doctor, powerd):
+    powerd("--config", cluster.config(WATTS), "drain", "host3")
+    cluster.kill_libvirtd("host2")
+    cluster.kill_libvirtd("host3")
+    findings = json.loads(doctor("--json", changes=WATTS, status=1).stdout)["findings"]
+    about = [(each["subject"], each["level"]) for each in findings if each["subject"] in ("host2", "host3")]
+    assert about == [("host2", "failure"), ("host3", "ok")]
+
+
 def test_a_cycle_asks_first_pauses_the_host_in_the_daemon_and_measures_the_boot(cluster, doctor):
     cluster.guest("host1", "web")
     daemon = cluster.run({"policy.strategy": "always-on"})

@@ -209,7 +209,8 @@ def _describe(host: HostDrain) -> str:
     targets = some_names(list(dict.fromkeys(move["target"] for move in host.moves)))
     parts = [f"{counted(len(host.moves), 'VM')} to move to {targets}"] if host.moves else []
     parts += [f"{counted(host.jobs, 'job')} to wait for"] if host.jobs else []
-    return " and ".join(parts) or ("drained already" if host.drained else "nothing to move")
+    idle = "nothing can be moved" if host.obstacles else "nothing to move"
+    return " and ".join(parts) or ("drained already" if host.drained else idle)
 
 
 def give_back(settings: Settings, names: Sequence[str], *, wait: bool, tell: Tell) -> None:

@@ -145,6 +145,7 @@ def test_what_stands_in_the_way_is_said_first(cluster, typed):
     assert "drained: host2" in stuck.stdout
     assert [set(cluster.guests(host)) for host in HOSTS] == [{"db"}, set(), {"web", "mail"}]
     assert re.search(r"- +host2 .*it is drained", typed("place", "--vcpus", 1, "--memory", "1G").stdout)
+    assert typed("drain", "host1", "--use-spare", "--preview", status=1).stdout.endswith("nothing can be moved\n")
 
 
 def test_a_daemon_that_starts_waits_for_the_move_of_an_interrupted_command_and_then_goes_on(cluster):

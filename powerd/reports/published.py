@@ -68,7 +68,7 @@ def _health(pools: tuple[PoolStatus, ...], runs: bool, settings: Settings, now: 
     if not pools:
         if runs:
             return "starting", "the daemon is starting, and has not finished its first tick"
-        return "never-ran", "the daemon has not run on this database yet; start it with `powerd run`"
+        return "never-ran", "the daemon has not run on this database yet; start powerd.service, or `powerd run`"
     oldest = min(pools, key=lambda status: status.time)
     age, limit = now - oldest.time, _LATE_TICKS * oldest.interval + settings.timeouts.read
     as_of = f"these figures are from {when(oldest.time, settings.zone, now)}"

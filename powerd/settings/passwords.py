@@ -107,7 +107,8 @@ def read_secret_file(path: Path, what: str, failure: type[PowerdError], most: in
         with as_text(path.open("rb")) as file:
             return file.read(most + 1)
     except OSError as error:
-        raise failure(f"cannot read the {what} {path}: {error.strerror}") from None
+        fix = "; a running daemon gets a new one only by a restart" if what == "systemd credential" else ""
+        raise failure(f"cannot read the {what} {path}: {error.strerror}{fix}") from None
     except ValueError:
         raise failure(f"the {what} {path} {NOT_TEXT}") from None
 

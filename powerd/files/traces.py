@@ -213,12 +213,14 @@ def _read_vms(table: Table, roles: Roles, vm_column: int, columns: TraceColumns,
         raise table.error(problem, int(blank.argmax()))
     cell = row * len(names) + vm
     rows = np.argsort(cell, kind="stable")
+    cpu = figures[0][rows]
     if not np.diff(cell[rows]).all():
-        # Where one VM has several stamps in a step, the last one counts.
+        # Where one VM has several stamps in a step, their mean CPU counts, and their last sizes.
         rows = np.lexsort((stamps, cell))
         moment = np.searchsorted(np.unique(stamps), stamps) * len(names) + vm
         rows = _without_repeats(table, rows, moment, figures, "remove one, or give the two VMs different names")
-        rows = rows[np.diff(cell[rows], append=-1) != 0]
+        _, first, counts = np.unique(cell[rows], return_index=True, return_counts=True)
+        cpu, rows = np.add.reduceat(figures[0][rows], first) / counts, rows[first + counts - 1]
     row, vm = row[rows], vm[rows]
     sizes = [None if values is None else carried_forward(values[rows], vm) for values in figures[1:]]
     for size, index in zip(sizes, (roles.vcpus, roles.memory), strict=True):
@@ -228,7 +230,7 @@ def _read_vms(table: Table, roles: Roles, vm_column: int, columns: TraceColumns,
     if roles.resident is not None:
         unit = memory_unit(columns.memory_unit) if columns.memory_unit else None
         sizes.append(_if_any(read_memory(table, roles.resident, columns.decimal, unit)[rows]))
-    return VmTrace(times, step, names, row, vm, figures[0][rows], *sizes)
+    return VmTrace(times, step, names, row, vm, cpu, *sizes)
 
 
 def _read_vm_columns(table: Table, roles: Roles, columns: TraceColumns, zone: tzinfo) -> VmTrace:

@@ -285,6 +285,12 @@ def test_a_vm_that_is_polled_less_often_counts_all_the_time(read, periods, layou
     assert totals.cpu.tolist() == [2 ** len(periods) - 1] * (4 * 3600 // max(periods))
 
 
+def test_a_burst_between_the_slowest_vms_readings_counts(read):
+    fast = (f"{1_800_000_000 + 60 * n},web,{10 * (n % 5 == 1)}\n" for n in range(60))
+    slow = (f"{1_800_000_000 + 300 * n},db,1\n" for n in range(12))
+    assert read("".join(["timestamp,vm,cpu\n", *fast, *slow])).totals().cpu.tolist() == [3] * 12
+
+
 def test_a_vm_with_a_row_every_quarter_of_an_hour_runs_only_then(read):
     rows = (f"{1_800_000_000 + 300 * n},{vm},1\n" for n in range(48) for vm in ("web", "cron")[: 1 + (n % 3 == 0)])
     assert read("timestamp,vm,cpu\n" + "".join(rows)).totals().cpu.tolist() == [2, 1, 1] * 16

@@ -226,6 +226,10 @@ def _alike(one: Result, other: Result) -> bool:
     return abs(one.saved_percent - other.saved_percent) < _WORTHWHILE_POINTS
 
 
+def _gains(result: Result, present: Result) -> bool:
+    return result.saved_percent - present.saved_percent >= _WORTHWHILE_POINTS
+
+
 def _bolder(settings: Settings, tried: Sequence[tuple[Change, _Run]]) -> list[tuple[Option, _Run]]:
     """The higher `risk` that saves most, or the lowest that comes close to it."""
     higher = [
@@ -249,10 +253,11 @@ def advise(trials: Sequence[Trial], most_unserved: float) -> tuple[Trial, Verdic
     present = trials[0]
     if not (safe := [trial for trial in trials if trial.searched.unserved_percent <= most_unserved]):
         return min(trials, key=lambda trial: trial.searched.unserved_percent), "out-of-reach"
-    enough = max(trial.searched.saved_percent for trial in safe) - _WORTHWHILE_POINTS
-    close = [trial for trial in safe if trial.searched.saved_percent >= enough]
-    if present in close:
+    must_change = present not in safe
+    if not (worthwhile := [trial for trial in safe if must_change or _gains(trial.searched, present.searched)]):
         return present, "keep"
+    enough = max(trial.searched.saved_percent for trial in worthwhile) - _WORTHWHILE_POINTS
+    close = [trial for trial in worthwhile if trial.searched.saved_percent >= enough]
     best = min(close, key=lambda trial: (trial.searched.unserved_percent, trial.searched.boots_per_day))
-    better = present not in safe or best.later.saved_percent > present.later.saved_percent
+    better = must_change or _gains(best.later, present.later)
     return best, "confirmed" if better and best.later.unserved_percent <= most_unserved else "unconfirmed"

@@ -25,3 +25,17 @@ def test_a_tiny_gain_is_not_worth_a_change():
 def test_a_limit_that_nothing_meets_is_reported():
     safest = trial(0.5, (10, 0.005), (10, 0.005))
     assert advise([PRESENT, safest], 0.001) == (safest, "out-of-reach")
+
+
+def test_a_tiny_gain_is_not_chosen_for_being_close_to_a_real_one():
+    tiny, real = trial(2, (20.4, 0.01), (21, 0.01)), trial(4, (20.8, 0.02), (21, 0.02))
+    assert advise([PRESENT, tiny, real], 0.1) == (real, "confirmed")
+
+
+def test_a_tiny_gain_in_the_later_period_confirms_nothing():
+    assert advise([PRESENT, trial(2, (20.6, 0.01), (20.01, 0.01))], 0.1)[1] == "unconfirmed"
+
+
+def test_settings_that_exceed_the_limit_give_way_to_ones_that_save_less():
+    safer = trial(0.5, (19, 0.001), (19, 0.001))
+    assert advise([PRESENT, safer], 0.005) == (safer, "confirmed")

@@ -1,6 +1,7 @@
 """SQLite: a lock on the file itself, which every path to it shares and which ends with the process."""
 
 import fcntl
+import logging
 import os
 import sqlite3
 import threading
@@ -14,6 +15,8 @@ from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from powerd.errors import StoreError
 from powerd.store.address import LOCK_WAIT_SECONDS, Address
 from powerd.store.schema import migrate
+
+log = logging.getLogger(__name__)
 
 _MAGIC = b"SQLite format 3\0"
 _WAL_LIMIT_BYTES = 16 * 2**20
@@ -152,6 +155,7 @@ class FileLease:
                 self._connection.connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
             self._disconnect()
         self._held = self._lock()
+        log.warning("%s was moved, deleted or replaced, and its history and reservations with it", self._address)
 
     def _connect(self) -> Connection:
         connection = self._engine.connect().execution_options(writing=True)

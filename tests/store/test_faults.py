@@ -97,6 +97,17 @@ def test_when_the_file_is_moved_away_it_keeps_its_history_and_the_new_one_knows_
     assert [sample.time for sample in Client(f"sqlite:///{old}", "live").history("default")] == [START]
 
 
+def test_the_log_says_once_that_the_file_is_gone(file, file_url, daemon, caplog):
+    store = daemon(file_url)
+    save_history(store, START)
+    file.unlink()
+    save_history(store, START + HOUR)
+    save_history(store, START + 2 * HOUR)
+    [warning] = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    assert str(file) in warning
+    assert "reservations" in warning
+
+
 def test_a_damaged_record_is_an_error_and_not_a_new_host(file, file_url, daemon):
     store = daemon(file_url)
     save(store, ledger=ASLEEP)

@@ -119,12 +119,12 @@ def check_plot(path: Path | None, *inputs: Path | None) -> None:
 
 def print_savings(played: "Replay", savings: "Savings", prices: "ReportSettings") -> None:
     score, always_on, ideal = played.score(), played.curves["always-on"].score(), played.curves["ideal"].score()
-    seconds, hosts = played.hosts[0].seconds, len(played.hosts)
+    seconds, hosts = played.hosts[0].seconds, counted(len(played.hosts), "host")
     used, most, least, saved = map(quantity, (score.kwh, always_on.kwh, ideal.kwh, always_on.kwh - score.kwh))
     unserved = quantity(score.unserved_core_hours)
     print_facts(
         {
-            "simulated": f"{span(seconds)} on {hosts} hosts, {score.host_hours * 3600 / seconds:.1f} of them on",
+            "simulated": f"{span(seconds)} on {hosts}, {score.host_hours * 3600 / seconds:.1f} of them on",
             "actions": f"{counted(score.boots, 'boot')}, {counted(score.migrations, 'migration')}",
             "energy used": f"{used} kWh (always on: {most}, ideal: {least})",
             "energy saved": savings.qualified(f"{saved} kWh ({score.saving(always_on):.1f}%)"),

@@ -48,6 +48,10 @@ def test_energy_and_unserved_cpu_equal_sums_done_by_hand(powerd, files):
     assert results["ideal"]["kwh"] == pytest.approx(0.3 + 2 * 0.3)
 
 
+def test_one_host_is_named_in_the_singular(powerd, files):
+    assert " on 1 host, " in powerd("simulate", *files(dict.fromkeys(range(12), 1), hosts=1)).stdout
+
+
 def test_the_summary_agrees_with_the_actions(powerd, files, tmp_path):
     demand = {row: wave(row) for row in range(600)}
     result = json.loads(powerd("simulate", *files(demand), "--json", "--actions", "a.csv").stdout)["results"]

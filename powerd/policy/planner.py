@@ -8,6 +8,7 @@ from powerd.cluster.actions import CancelDrain, Plan
 from powerd.cluster.reasons import Reason
 from powerd.cluster.situation import Situation
 from powerd.cluster.states import HostState
+from powerd.policy.booked_hosts import empty_booked_host
 from powerd.policy.bookings import with_bookings
 from powerd.policy.consolidation import follow_drains, replace_hungry, sleep_surplus
 from powerd.policy.explanations import explained_plan
@@ -47,6 +48,8 @@ def plan(situation: Situation, plugins: Plugins) -> Plan:
         if situation.migrates and situation.snapshot.measured:
             relieve(builder)
             wake_for_relief(builder)
+            if may_shrink:
+                empty_booked_host(builder)
     if may_shrink and np.count_nonzero(builder.staying) == expected:
         replace_hungry(builder, wake=False)
     if may_shrink and np.count_nonzero(builder.staying) == expected:

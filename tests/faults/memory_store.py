@@ -18,7 +18,7 @@ class MemoryStore:
         self.ledgers = {pool: Ledger((HostRecord(),) * len(hosts)) for pool, hosts in pools.items()}
         self._pools = pools
         self.samples = {pool: [] for pool in pools}
-        self.statuses, self.events = {}, []
+        self.statuses, self.events, self.reserved = {}, [], []
         self.failing, self.unreachable, self.leading, self.term = False, None, True, 1
         self._pending, self._ids = [], count()
         self._checkpoints, self._inventories, self._announced = {}, {}, {}
@@ -80,7 +80,7 @@ class MemoryStore:
 
     def reservations(self, now):
         self._check()
-        return []
+        return self.reserved
 
     def save(self, records, handled):
         self._check()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from powerd.cluster.records import Booking, Reservation
 from tests.faults.drill import POOLS, STEP, Drill
 
 DAY_STEP, DAY_TICKS = 300, 288
@@ -135,3 +136,28 @@ def test_held_room_is_used_up_only_by_a_vm_of_its_size_that_starts_there():
     assert held_after_a_start("a", 1024) == held_after_a_start("b", 8192) == [2048, 8192]
     assert held_after_a_start("a", 8192) == [2048]
     assert held_after_a_start("a", 4096) == []
+
+
+def booked(hosts, vms_a_host, **traits):
+    """Every host has VMs, and none has slept yet."""
+    drill = Drill(pools={"main": "cdef"})
+    for host in drill.pool_of:
+        for _ in range(vms_a_host):
+            drill.start_guest(host, **traits)
+    drill.store.reserved = [Reservation("main", Booking("test", drill.clock, drill.clock + 86400, whole_hosts=hosts))]
+    drill.run(120)
+    return drill, [host for host in drill.hosts_in("on") if not drill.room.residents(host)]
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_running_hosts_are_emptied_for_a_booking_of_whole_hosts_and_no_vm_moves_twice(hosts):
+    drill, empty = booked(hosts, 3)
+    moved = [move.vm_id for move in drill.sent("migrate")]
+    assert len(empty) == hosts
+    assert len(moved) == len(set(moved))
+
+
+@pytest.mark.parametrize("traits", [{"memory_mib": 4096}, {"cpu": 1.7}, {"blocked": True}], ids=str)
+def test_no_vm_moves_for_a_whole_host_that_cannot_be_had(traits):
+    drill, empty = booked(1, 4, **traits)
+    assert (empty, drill.sent("migrate")) == ([], [])

@@ -33,7 +33,7 @@ class Leadership:
     ) -> None:
         self.settings, self.store, self._adapters_by_pool = settings, store, adapters_by_pool
         self.controller = Controller(settings, adapters_by_pool, store, ThreadRunner(), nudge)
-        self._notifier = notifier
+        self._notifier, self._stood_by = notifier, False
         self._clock_offset = time.time() - time.monotonic()
 
     def log_start(self) -> None:
@@ -62,6 +62,9 @@ class Leadership:
             self.controller.clock_jumped(jump, now)
         led = self._sleepers() if self.controller.pools else None
         decisions = self.controller.tick(now)
+        if decisions and self._stood_by:
+            log.warning("taking over, as no other powerd is in charge")
+        self._stood_by = not self.controller.pools
         for decision in decisions:
             log_tick(decision, name_pool=len(decisions) > 1)
         self._notifier.after_tick(self.controller, decisions, self.store, now)

@@ -111,6 +111,7 @@ def test_a_standby_takes_over_within_three_ticks_and_a_leader_that_is_cut_off_st
     site.type("resume")
     standby.wait_until(lambda: site.commands)
     assert "powering off" not in leader.log
+    assert (leader.log.count("taking over"), standby.log.count("taking over")) == (0, 1)
 
     with stopped(postgres):
         standby.wait_for_line("only wakes go ahead while the database fails")

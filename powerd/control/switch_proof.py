@@ -58,12 +58,12 @@ class Evidence:
     def __init__(self, of_hosts: Mapping[str, str], of_switches: Mapping[str, Set[str]]) -> None:
         self._of_hosts, self._of_switches = of_hosts, of_switches
         self._owners: dict[str, list[str]] = defaultdict(list)
-        self._possible_owners: dict[str, list[str]] = defaultdict(list)
+        self._reporters: dict[str, list[str]] = defaultdict(list)
         for name, uuid in of_hosts.items():
             self._owners[uuid.lower()].append(name)
-        for name in of_switches.keys() - of_hosts.keys():
-            for uuid in of_switches[name]:
-                self._possible_owners[uuid].append(name)
+        for name, uuids in of_switches.items():
+            for uuid in uuids:
+                self._reporters[uuid].append(name)
 
     def ownership(self, host: HostSettings, record: HostRecord, cut: bool = False) -> Ownership:
         """For a sleep, or with `cut` for cutting the power after one that was ignored."""
@@ -101,8 +101,10 @@ class Evidence:
             return Ownership("its platform reports no system UUID to compare")
         if not owners:
             return Ownership(f"its BMC reports another system UUID than the host's own, {self._of_hosts[name]}")
-        if len(owners) > 1 or any(uuid in self._possible_owners for uuid in reported):
+        if len(owners) > 1:
             return Ownership("its BMC reports a system UUID that several hosts have")
+        if others := {other for uuid in reported for other in self._reporters[uuid]} - {name}:
+            return Ownership(f"its BMC reports the same system UUID as that of {min(others)}")
         return Ownership("")
 
 

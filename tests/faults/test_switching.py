@@ -55,6 +55,17 @@ def test_a_mistyped_address_shuts_down_no_machine(victim, unreadable):
     drill.run_until(lambda: drill.state("c") == "asleep")
 
 
+def test_a_uuid_that_two_bmcs_report_proves_neither():
+    drill = loaded()
+    drill.room.machines[STRANGER].uuid = drill.room.machines["c"].uuid
+    drill.addresses |= {"c": STRANGER, "d": "c"}
+    drill.restart()
+    drill.run(60)
+    assert all(guest.running for guest in drill.room.guests.values())
+    assert drill.hosts_in("asleep", "main") == ["e", "f"]
+    assert "the same system UUID as that of d" in why_on(drill, "c")
+
+
 def spoil_uuid(drill, fault):
     machines = drill.room.machines
     if fault == "missing":

@@ -271,7 +271,9 @@ class PoolInspector:
         slept = was.state in (HostState.STOPPING, HostState.ASLEEP)
         self.require(rested or not slept or self._is_short(host), f"{host} woke too soon")
         booting = [name for name in self.drill.hosts_in("booting") if not self.drill.record(name).self_started]
-        in_pool = sum(name in self.states for name in booting)
+        # A later wake of this tick is judged in its turn, and may be one that the limit does not hold.
+        woken = [event.host for event in self.events if event.kind == "power_on"]
+        in_pool = sum(name in self.states and name not in woken[woken.index(host) + 1 :] for name in booting)
         self.require(in_pool <= self._limit("boots") or self._is_short(host), "too many boots")
         self.require(len(booting) <= limits.boots_per_rack, "too many boots in the rack")
         self.require(not self.inspector.is_paused(host), f"{host} was woken while paused")

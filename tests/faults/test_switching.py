@@ -149,6 +149,23 @@ def test_a_real_shortage_overrides_the_wait_and_the_limit_on_boots():
     assert not drill.hosts_in("booting", "edge")
 
 
+@pytest.mark.parametrize("asked_for", ["c", "f"])
+def test_a_wake_by_hand_does_not_wait_for_the_limit_on_boots_and_lets_no_other_past_it(asked_for):
+    eager, why = [], Reason("relief", "on a whim, with {n} to come", n=0)
+
+    def planner(situation):
+        hosts = range(len(situation.fleet.names))
+        return Plan(tuple((Wake if eager else Sleep)(host, why) for host in hosts), why)
+
+    drill = loaded(planner=planner, policy={"min_off": STEP})
+    drill.run_until(lambda: drill.hosts_in("asleep") == list("cdefij"))
+    drill.run(2)
+    eager.append(True)
+    drill.request("wake", asked_for)
+    drill.tick()
+    assert drill.hosts_in("booting", "main") == sorted({"c", asked_for})
+
+
 def test_hosts_without_a_rack_boot_in_waves_across_pools_even_in_a_shortage():
     drill = at_rest(limits={"boots_per_rack": 2})
     assert not any(host.rack for host in drill.hosts.values())

@@ -93,7 +93,8 @@ def quorums_hold(state: GuardState, action: Sleep | Drain | CutPower) -> Reason 
     voting, asked = state.serving & ~state.situation.paused, state.situation.ledger.hosts[action.host].maintenance
     for quorum in state.situation.snapshot.hosts.quorums:
         votes = sorted((n for host, n in quorum.votes.items() if voting[host] and host != action.host), reverse=True)
-        if sum(votes[0 if asked and asked.uses_spare else quorum.spares :]) < quorum.least:
+        spares = (quorum.fewest_spares or 0) if asked and asked.uses_spare else quorum.spares
+        if sum(votes[spares:]) < quorum.least:
             return Reason("quorum", "{name} needs {least:count vote}", name=quorum.name, least=quorum.least)
     return None
 

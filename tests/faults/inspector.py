@@ -300,7 +300,7 @@ class PoolInspector:
             self.require(not any(seen[name].blocked for name in residents), f"a VM cannot leave {host}")
             self.require(self._count(HostState.DRAINING) <= self._limit("drains"), "too many drains")
         voting = len(self._in_service(self.platform.answered))
-        self.require(voting >= self.platform.quorum, f"no quorum is left without {host}")
+        self.require(voting >= self.platform.quorum + self.platform.margin, f"no quorum is left without {host}")
         if event.code == "force-off":
             return
         stopping = self._count(HostState.STOPPING)

@@ -105,8 +105,8 @@ class Platform:
         self.room, self.names = room, list(names)
         self.machines = [room.machines[name] for name in names]
         self.bugs = set()
-        self.quorum = 0
-        """How many of its hosts must be up."""
+        self.quorum = self.margin = 0
+        """How many of its hosts must be up, and how many more the platform insists on."""
         self.answered = set()
         self.seen = {}
         """Each guest as it was when its host last answered."""
@@ -151,6 +151,7 @@ class Platform:
 
     def _list_hosts(self):
         machines, nothing = self.machines, np.zeros(len(self.machines))
+        quorum = Quorum("the quorum", dict.fromkeys(range(len(machines)), 1), self.quorum, self.margin, self.margin)
         return Hosts(
             tuple(self.names),
             _column(machines, lambda m: m.answers, bool),
@@ -160,7 +161,7 @@ class Platform:
             _column(machines, lambda m: m.name == self.room.runs_powerd, bool),
             tuple(frozenset(() if "no storage" in m.faults else ("pool images",)) for m in machines),
             problems={row: "no answer" for row, machine in enumerate(machines) if not machine.answers},
-            quorums=(Quorum("the quorum", dict.fromkeys(range(len(machines)), 1), self.quorum),) if self.quorum else (),
+            quorums=(quorum,) if self.quorum else (),
         )
 
     def _list_vms(self):

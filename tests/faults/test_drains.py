@@ -173,6 +173,17 @@ def test_the_only_spare_is_given_up_only_when_asked_and_that_is_no_failure():
     assert "no host is spare while a is drained" in status.notices[0]
 
 
+def test_giving_up_the_spare_powers_nothing_off_below_the_margin_that_the_platform_needs():
+    drill = one_pool(policy={}, pools={"main": "abc"})
+    platform, guest = drill.platforms["main"], drill.start_guest("a")
+    platform.quorum, platform.margin = 2, 1
+    drill.run(2)
+    drill.request("drain", "a", use_spare=1, off=1)
+    drill.run(30)
+    assert (guest.host != "a", drill.state("a"), drill.sent("shut down")) == (True, "on", [])
+    assert "it cannot be powered off: the quorum needs" in stall(drill, "a", use_spare=1, off=1)
+
+
 def test_a_drained_host_has_no_vote():
     drill = one_pool(policy={})
     drill.platforms["main"].quorum = 4

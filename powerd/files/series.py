@@ -12,6 +12,7 @@ _JITTER_SECONDS = 2.5
 _CLOSE_SECONDS, _LONGEST_TURN = 290, 900
 # Agents poll CPU at least this often. A VM with rarer rows may really run only now and then.
 _SLOWEST_POLLING = 300
+_FEWEST_SUMS, _SUMS_JUDGED = 10, 1000
 
 
 def closest_interval(intervals: Floats) -> float | None:
@@ -28,6 +29,20 @@ def slowest_polling(intervals: Floats, series: Ints) -> float:
     on_time = intervals < 1.25 * shortest[series]
     polled = (counts >= 10) & (np.bincount(series, on_time) >= 0.8 * counts) & (shortest <= _SLOWEST_POLLING)
     return usual_step(intervals[on_time & (series == np.where(polled, shortest, 0).argmax())]) if polled.any() else 0.0
+
+
+def sum_of_the_rest(columns: list[Floats]) -> int | None:
+    """Which column is the total of all the others, if one is."""
+    if len(columns) < 3 or len(columns[0]) < _FEWEST_SUMS:
+        return None
+    some = np.nan_to_num([column[:: 1 + len(column) // _SUMS_JUDGED] for column in columns])
+    *_, second, first = np.argsort(some.sum(axis=1), kind="stable").tolist()
+    total, largest = some[first], some[second]
+    rest = some.sum(axis=0) - total - largest
+    # Columns that are multiples of one another add up by chance, so the rest must move in a way of their own.
+    line = np.stack([largest, np.ones(len(largest))], axis=1)
+    own = (rest - line @ np.linalg.lstsq(line, rest, rcond=None)[0]).std() - 1e-9 * total.mean()
+    return first if np.abs(total - largest - rest).mean() < min(own / 4, total.mean() / 50) else None
 
 
 def are_labels(series: Ints, cpu: Floats, fractions: bool) -> bool:

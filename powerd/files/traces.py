@@ -24,7 +24,7 @@ from powerd.files.demand import (
 )
 from powerd.files.numbers import LARGEST, read_figures, read_memory, unit_words
 from powerd.files.roles import KNOWN_TITLES, Roles, check_roles, find_roles, some_vms
-from powerd.files.series import slowest_polling
+from powerd.files.series import slowest_polling, sum_of_the_rest
 from powerd.files.tables import Table, read_table
 from powerd.files.timestamps import read_timestamps
 from powerd.files.writing import unescaped
@@ -89,12 +89,21 @@ def _read_demand(
     if roles.memory is not None:
         unit = memory_unit(columns.memory_unit) if columns.memory_unit else None
         memory = _if_any(read_memory(table, roles.memory, columns.decimal, unit))
-    parts = [_read_cpu(table, index, columns, vcpus) for index in roles.cpu]
+    parts = _read_parts(table, roles, columns, vcpus)
     if roles.vm is None:
         parts = _side_by_side(stamps, parts)
     cpu = parts[0] if len(parts) == 1 else np.where(np.isnan(parts).all(axis=0), np.nan, np.nansum(parts, axis=0))
     check_roles(table, roles, columns, stamps, cpu, vm)
     return cpu, vcpus, memory
+
+
+def _read_parts(table: Table, roles: Roles, columns: TraceColumns, vcpus: Floats | None) -> list[Floats]:
+    parts = [_read_cpu(table, index, columns, vcpus) for index in roles.cpu]
+    total = sum_of_the_rest(parts)
+    if total is not None and table.header[roles.cpu[total]] not in (*columns.cpu, *columns.vm_columns):
+        problem = "is the sum of the others, so they would count twice; remove it, or give it alone as --cpu-column"
+        raise table.column_error(roles.cpu[total], problem)
+    return parts
 
 
 def _side_by_side(stamps: Floats, parts: list[Floats]) -> list[Floats]:
@@ -240,7 +249,7 @@ def _read_vm_columns(table: Table, roles: Roles, columns: TraceColumns, zone: tz
         raise table.error(f"two columns are called {twice[0]!r}; give the VMs different names")
     check_readings(len(names) * table.length)
     stamps = read_timestamps(table, roles.time, zone, columns.dates, None)
-    parts = tuple(_side_by_side(stamps, [_read_cpu(table, index, columns, None) for index in roles.cpu]))
+    parts = tuple(_side_by_side(stamps, _read_parts(table, roles, columns, None)))
     cpu = np.stack(parts, axis=1)
     check_roles(table, roles, columns, stamps, np.fmax.reduce(parts), np.zeros(table.length, np.int32))
     rows = np.flatnonzero(~np.isnan(cpu).all(axis=1))

@@ -324,6 +324,32 @@ def test_one_series_may_have_uneven_stamps_beside_any_other_columns(read, steps)
     assert read("\n".join(["time,cpu,procs,busiest,mm,local", *rows])).cpu.tolist() == [5] * len(steps)
 
 
+def sheet(columns, digits):
+    times = pd.to_datetime(START + 300 * np.arange(len(columns["web"])), unit="s")
+    return pd.DataFrame(columns, times.rename("Time")).round(digits).to_csv()
+
+
+@pytest.mark.parametrize("option", ["cpu", "vm_columns"])
+@pytest.mark.parametrize("digits", [1, 6])
+def test_a_column_that_is_the_sum_of_the_others_is_not_counted_twice_whatever_its_title(read, option, digits):
+    web, db, mail = np.random.default_rng(0).gamma(4, [[3], [2], [1]], (3, 50))
+    text = sheet({"web": web, "prod": web + db + mail, "db": db, "mail": mail}, digits)
+    with pytest.raises(BadInputError, match="column 'prod' is the sum of the others"):
+        read(text, **{option: "*"})
+    np.testing.assert_allclose(read(text, cpu="prod").cpu, web + db + mail, atol=0.05)
+    assert "'prod'" in read(text, **{option: ("*", "prod")}).read_as["cpu"]
+
+
+@pytest.mark.parametrize("digits", [0, 1, 12])
+@pytest.mark.parametrize("noise", [0, 0.01, 0.3])
+@pytest.mark.parametrize("sizes", [(1, 2, 3), (0.01, 1, 1), (0, 1, 1)])
+def test_columns_that_add_up_only_since_they_follow_one_curve_all_count(read, sizes, noise, digits):
+    day = 20 + 10 * np.sin(np.arange(288) / 46)
+    loads = np.outer(sizes, day) * np.random.default_rng(1).lognormal(0, noise, (3, 288))
+    trace = read(sheet(dict(zip(("web", "db", "mail"), loads, strict=True)), digits), cpu="*")
+    np.testing.assert_allclose(trace.cpu, loads.round(digits).sum(axis=0))
+
+
 def test_a_pattern_for_vms_leaves_out_text_and_summaries_and_says_so(read):
     text = lines("Time,Day,web,Owner,total-db,Average,Total (cores),Max", lambda n, _: f"{at(n)},Tue,1,Ann,2,1.5,3,2")
     trace = read(text, vm_columns="*")

@@ -6,7 +6,7 @@ from datetime import tzinfo
 from math import inf
 from typing import Any
 
-from powerd.cluster.reasons import quantity, size, some_names
+from powerd.cluster.reasons import core_count, quantity, size, some_names
 from powerd.cluster.records import Booking, Reservation
 from powerd.errors import BadInputError
 from powerd.policy.bookings import amounts, bookings_between, peak
@@ -110,7 +110,7 @@ def _shortfall(published: Published, settings: Settings, pool: str, bookings: Se
     all_cores = sum(host.cores or inf for host in hosts)
     all_mib = sum(host.memory_mib or inf for host in hosts) * settings.placement.memory_overcommit
     if cores > all_cores:
-        return f"pool {pool} has {quantity(all_cores)} cores, not {quantity(cores)}"
+        return f"pool {pool} has {core_count(all_cores)}, not {quantity(cores)}"
     if mib > all_mib:
         return f"pool {pool} has {size(all_mib)}, not {size(mib)}"
     return f"pool {pool} has {len(hosts)} hosts, not {whole:.0f}" if whole > len(hosts) else None

@@ -20,7 +20,7 @@ from powerd.cli.options import (
     with_trace_options,
 )
 from powerd.cli.output import print_facts, print_json, writable
-from powerd.cluster.reasons import counted, quantity, size, span
+from powerd.cluster.reasons import core_count, counted, quantity, size, span
 from powerd.errors import BadInputError, PowerdError
 from powerd.files.columns import TraceColumns
 
@@ -131,7 +131,7 @@ def _show(result: "Import") -> None:
         "would add" if result.dry_run else "added": f"{result.added:,} steps of {span(result.step_seconds)}",
         "already there": f"{result.already_there:,}",
         "gaps": f"{result.gaps:,}",
-        "cpu": f"mean {quantity(result.mean_cpu)} cores, peak {quantity(result.peak_cpu)}",
+        "cpu": f"mean {core_count(result.mean_cpu)}, peak {quantity(result.peak_cpu)}",
         "vcpus": "not in the source" if result.peak_vcpus is None else f"peak {quantity(result.peak_vcpus)}",
         "memory": "not in the source" if result.peak_memory_mib is None else f"peak {size(result.peak_memory_mib)}",
     }

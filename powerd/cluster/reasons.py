@@ -11,8 +11,8 @@ class Reason:
 
     `template` is a constant `str.format` string; names and other users' text go in `facts`. Beyond the usual
     formats it knows `{x:clock}` for epoch seconds, `{x:span}` for seconds, `{x:mib}` for memory, `{x:n}` for a
-    quantity such as cores, `{x:names}` for a list, and `{x:count host}` for "1 host" or "2 hosts". A fact may be
-    another reason, or a function that gives the fact once it is read.
+    quantity, `{x:cores}` for "1 core" or "1.5 cores", `{x:names}` for a list, and `{x:count host}` for "1 host" or
+    "2 hosts". A fact may be another reason, or a function that gives the fact once it is read.
     """
 
     __slots__ = ("code", "facts", "template")
@@ -46,6 +46,8 @@ class _Wording(Formatter):
                 return size(value)
             case ["n"]:
                 return quantity(value)
+            case ["cores"]:
+                return core_count(value)
             case ["names"]:
                 return some_names(value)
             case ["count", noun]:
@@ -71,6 +73,10 @@ def size(mib: float) -> str:
 
 def quantity(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.1f}".removesuffix(".0")
+
+
+def core_count(cores: float) -> str:
+    return "1 core" if (number := quantity(cores)) == "1" else f"{number} cores"
 
 
 def counted(number: int, noun: str) -> str:

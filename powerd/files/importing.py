@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powerd.cluster.columns import Floats, Mask
-from powerd.cluster.reasons import counted, quantity, span
+from powerd.cluster.reasons import core_count, counted, span
 from powerd.cluster.records import Request
 from powerd.errors import BadInputError, PowerdError
 from powerd.files.columns import TraceColumns
@@ -243,5 +243,5 @@ def _notes(source: TotalsTrace, trace: TotalsTrace, settings: Settings, unfinish
         notes.append(f"this history ended {span(age)} ago, and forecasts learn from the latest weeks")
     cores = [host.cores for host in settings.hosts if host.cores]
     if cores and len(cores) == len(settings.hosts) and trace.cpu.mean() > sum(cores):
-        notes.append(f"the mean is above the pool's {quantity(sum(cores))} cores; check the unit (--cpu-unit)")
+        notes.append(f"the mean is above the pool's {core_count(sum(cores))}; check the unit (--cpu-unit)")
     return notes

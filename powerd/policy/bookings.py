@@ -121,7 +121,7 @@ def peak(claims: Sequence[tuple[float, float, float, float, float]]) -> tuple[fl
 
 def amounts(cores: float, mib: float, hosts: int) -> Reason:
     """As in "16 cores and 64 GiB"."""
-    sizes = (("{cores:n} core" + "s" * (cores != 1), cores), ("{mib:mib}", mib), ("{hosts:count whole host}", hosts))
+    sizes = (("{cores:cores}", cores), ("{mib:mib}", mib), ("{hosts:count whole host}", hosts))
     return Reason("amounts", " and ".join(words for words, size in sizes if size), cores=cores, mib=mib, hosts=hosts)
 
 

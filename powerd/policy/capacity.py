@@ -104,8 +104,7 @@ def _reason(situation: Situation, cpu: Bands, steps: int, level: float, worth: s
     expected, top = (max(situation.load, *band[:steps].tolist()) for band in (cpu.forecast, cpu.high95))
     return Reason(
         "forecast",
-        "at most {top:n} cores needed until {until:clock} (95%) and {expected:n} cores expected, "
-        "so {level:n} cores {worth}",
+        "at most {top:cores} needed until {until:clock} (95%) and {expected:cores} expected, so {level:cores} {worth}",
         top=round_up(top),
         until=cpu.start + steps * situation.settings.forecast.step,
         expected=expected,

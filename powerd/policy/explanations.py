@@ -10,7 +10,7 @@ import numpy as np
 
 from powerd.cluster.actions import Action, CancelDrain, Drain, Plan, Sleep, Wake
 from powerd.cluster.columns import Mask
-from powerd.cluster.reasons import Reason, counted, quantity, size, some_names, span
+from powerd.cluster.reasons import Reason, core_count, counted, size, some_names, span
 from powerd.cluster.states import HostState
 from powerd.cluster.status import IN_LINE, POOL_NEED, Breakdown, HostsFor
 from powerd.policy import eligibility
@@ -313,7 +313,7 @@ class _Explainer:
         why = builder.need.why(keep=not (short or self._woken_for_capacity)).words(self._situation.settings.zone)
         beyond_waking = first != "strategy" and not (short or self._woken_for_capacity)
         if beyond_waking and builder.spare_cores(builder.staying, keep=True) < -ROUNDING:
-            why += f", but {quantity(builder.need.cores)} cores worth waking for"
+            why += f", but {core_count(builder.need.cores)} worth waking for"
         if first in ("cpu", "strategy"):
             return f"{text}; {why}"
         alone = [f"memory alone needs {counted(memory, 'host')}"] if memory and first != "memory" else []

@@ -73,7 +73,7 @@ def too_little(situation: Situation, staying: Mask) -> Reason | None:
     # After a failure the survivors may run full.
     cores = _without_largest(situation.snapshot.hosts.cores[staying], spares)
     if situation.load > cores + _ROUNDING:
-        template = "{load:n} cores are in use, and {left:n} would be left{loss}"
+        template = "demand is {load:cores}, and {left:n} would be left{loss}"
         return Reason("floor-cpu", template, load=max(situation.load, 0.1), left=cores, loss=loss)  # never shown as 0
     used, promised = situation.snapshot.demand[2], situation.promised_mib
     if not used + promised:

@@ -95,7 +95,7 @@ def _target(builder: PlanBuilder, guest: Guest, source: int) -> int | Reason:
         if target is not None:
             return target
     if fits.any():
-        return Reason("overload-risk", "no other host has the {cores:n} cores that it uses", cores=guest.mean[0])
+        return Reason("overload-risk", "no other host has the {cores:cores} that it uses", cores=guest.mean[0])
     trial = layout.fork()
     trial.open |= later
     return why_unplaced(trial, guest)

@@ -65,7 +65,7 @@ def plan(situation: Situation, plugins: Plugins) -> Plan:
 def plan_drains(situation: Situation, plugins: Plugins) -> Plan:
     """Only what operators have asked for, and the wakes that the floor needs. It needs no forecast."""
     load, mib = situation.load, situation.snapshot.demand[2]
-    why = Reason("present", "{load:n} cores are in use", load=load)
+    why = Reason("present", "{load:cores} in use", load=load)
     builder = PlanBuilder(situation, plugins, Need(load, load, mib, mib, why))
     _wake_due(builder)
     for host in np.flatnonzero(situation.ledger.hosts_in(HostState.DRAINING)).tolist():

@@ -56,9 +56,9 @@ def gains_by_leaving(layout: Layout, shortfall: Floats, rows: Ints) -> Floats:
 def why_relieve(layout: Layout, host: int, urgent: bool) -> Reason:
     situation = layout.situation
     if urgent:
-        text, load = "{host} is asked for {load:n} cores and has {cores:n} to give", present_load(layout)[host]
+        text, load = "{host} is asked for {load:cores} and has {cores:n} to give", present_load(layout)[host]
     else:
-        text = "{host} may be asked for {load:n} cores and has {cores:n} to give"
+        text = "{host} may be asked for {load:cores} and has {cores:n} to give"
         load = (layout.mean[:, host] + 2 * np.sqrt(np.abs(layout.variance[:, host]))).max()
     return Reason("relief", text, host=situation.fleet.names[host], load=load, cores=situation.usable_cores[host])
 

@@ -36,7 +36,7 @@ class FollowForecast:
         if demand.cpu:
             return forecast_need(situation, demand.cpu)
         everything = float(situation.snapshot.hosts.cores.sum())
-        reason = Reason("no_forecast", "{load:n} cores in use and no forecast yet", load=load)
+        reason = Reason("no_forecast", "{load:cores} in use and no forecast yet", load=load)
         return Need(load, max(load, everything), mib, mib, reason)
 
 
@@ -56,7 +56,7 @@ class Threshold:
         keep_cores = max(sustained * max(1.0, usable / WAKE_ABOVE), sustained * usable / SLEEP_BELOW - last_host)
         reason = Reason(
             "threshold",
-            "{load:n} cores in use and {sustained:n} cores sustained, to be {low:.0%} to {high:.0%} of capacity",
+            "{load:cores} in use and {sustained:cores} sustained, to be {low:.0%} to {high:.0%} of capacity",
             load=load,
             sustained=sustained,
             low=SLEEP_BELOW,
@@ -71,7 +71,7 @@ class NBackup:
     def need(self, situation: Situation) -> Need:
         hosts = situation.settings.policy.backup_hosts
         reason = Reason(
-            "n_backup", "{load:n} cores in use and {hosts:count empty host} wanted", load=situation.load, hosts=hosts
+            "n_backup", "{load:cores} in use and {hosts:count empty host} wanted", load=situation.load, hosts=hosts
         )
         return _present_demand(situation, reason, empty_hosts=hosts)
 
@@ -80,7 +80,7 @@ class JustInTime:
     """Puts every empty host to sleep, and wakes one when demand no longer fits."""
 
     def need(self, situation: Situation) -> Need:
-        reason = Reason("just_in_time", "{load:n} cores in use and no empty host wanted", load=situation.load)
+        reason = Reason("just_in_time", "{load:cores} in use and no empty host wanted", load=situation.load)
         return _present_demand(situation, reason, empty_hosts=0)
 
 
@@ -97,7 +97,7 @@ class AlwaysOn:
 def _at_most(situation: Situation, cores: float, until: float, confidence: float) -> Reason:
     return Reason(
         "forecast",
-        "at most {cores:n} cores needed until {until:clock} ({confidence:.0%})",
+        "at most {cores:cores} needed until {until:clock} ({confidence:.0%})",
         cores=round_up(max(situation.load, cores)),
         until=until,
         confidence=math.floor(20 * confidence) / 20,  # an estimate: down to the nearest 5%

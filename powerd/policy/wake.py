@@ -139,7 +139,7 @@ def wake_for_relief(builder: PlanBuilder) -> None:
         else:
             return
         trial = relief.layout
-        text = "{hosts:names} may run {cores:n} cores short, and no running host has room"
+        text = "{hosts:names} may run {cores:cores} short, and no running host has room"
         names = [situation.fleet.names[source] for source in relief.sources]
         _wake(builder, host, Reason("saturation", text, hosts=names, cores=relief.cores))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from powerd.cluster.reasons import quantity, size, span
+from powerd.cluster.reasons import core_count, quantity, size, span
 from powerd.cluster.records import Event, EventKind
 from powerd.cluster.status import LOSS_CODES, POOL_NEED, HostStatus, PoolStatus, VmStatus
 from powerd.errors import BadInputError, loose_name, suggest
@@ -257,9 +257,9 @@ def _pool_at(view: Client, pool: str, time: float) -> str | None:
     parts = [f"{quantity(step.capacity)} cores were on ({quantity(step.hosts_on)} of the hosts)"]
     for sample in view.history(pool, step.time, step.time + step.seconds)[:1]:
         memory = f" and {size(sample.memory_mib)}" if sample.memory_mib > 0 else ""
-        parts.append(f"demand was {quantity(sample.cpu)} cores{memory}")
+        parts.append(f"demand was {core_count(sample.cpu)}{memory}")
     if step.forecast is not None and step.high is not None:
-        parts.append(f"the forecast was {quantity(step.forecast)} cores, and at most {quantity(step.high)} cores")
+        parts.append(f"the forecast was {core_count(step.forecast)}, and at most {core_count(step.high)}")
     if step.unserved:
         parts.append(f"{step.unserved:,.2f} cores went unserved")
     return f"pool {pool}: {'; '.join(parts)}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 
-from powerd.cluster.reasons import counted, quantity, size, some_names
+from powerd.cluster.reasons import core_count, counted, quantity, size, some_names
 from powerd.cluster.records import Booking, Request, Reservation
 from powerd.cluster.states import HostState
 from powerd.cluster.status import DayPlan, HostStatus, PoolStatus, VmStatus
@@ -88,7 +88,7 @@ def paused_hosts(pools: tuple[PoolStatus, ...], now: float) -> tuple[str, ...]:
 
 def pool_facts(pool: PoolStatus, settings: Settings, now: float) -> dict[str, str]:
     states = Counter(host.state for host in pool.hosts)
-    cpu = f"{quantity(pool.cpu)} of {quantity(pool.capacity_cores)} cores"
+    cpu = f"{quantity(pool.cpu)} of {core_count(pool.capacity_cores)}"
     memory = f"{size(pool.memory_mib)} of {size(pool.capacity_mib)}"
     order = dict.fromkeys([HostState.ON.label, *states])
     facts = {
@@ -150,7 +150,7 @@ def restraints(host: HostStatus, settings: Settings, now: float) -> list[str]:
 
 def describe_booking(booking: Booking, settings: Settings, now: float, every: str | None = None) -> str:
     wanted = {
-        f"{quantity(booking.cores)} cores": booking.cores,
+        core_count(booking.cores): booking.cores,
         size(booking.memory_mib): booking.memory_mib,
         counted(booking.whole_hosts, "host"): booking.whole_hosts,
         some_names(booking.named_hosts): booking.named_hosts,

@@ -38,7 +38,7 @@ def refusals(situation, *asked):
 def test_after_a_failure_the_survivors_may_run_full_and_no_fuller():
     assert not refusals(pool(on(4), load=32), Sleep(3, ANY))
     assert refusals(pool(on(4), load=33), Sleep(3, ANY)) == [
-        "33 cores are in use, and 32 would be left after losing 1 host"
+        "demand is 33 cores, and 32 would be left after losing 1 host"
     ]
 
 

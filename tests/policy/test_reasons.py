@@ -274,3 +274,9 @@ def test_quorums_always_on_and_the_price_of_moves_are_blamed_only_where_they_dec
         for cause in causes - blamed:
             assert planned(situation(causes - {cause})).breakdown().hosts == plan.breakdown().hosts, (seed, cause)
     assert min(decided[cause] for cause in ("quorum", "always-on", "not-worth-emptying")) >= 3, (named, decided)
+
+
+@pytest.mark.parametrize(("load", "words"), [(0.5, "0.5 cores"), (1.02, "1 core"), (1.5, "1.5 cores")])
+def test_one_core_is_named_in_the_singular(load, words):
+    plan = planned(pool(on(2), load=load, policy={"strategy": "just-in-time"}))
+    assert f"; {words} in use" in plan.breakdown().text

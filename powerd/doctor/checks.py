@@ -71,12 +71,12 @@ def examine(settings: Settings) -> Examination:
             adapters_by_pool[name] = recalled_adapters(pool, name)
         except PowerdError as error:
             findings.append(Finding("failure", f"pool {name}", str(error), "install it, or change the configuration"))
-    turns, proofs = Semaphore(_BMCS_AT_ONCE), SwitchProofs(adapters.platform for adapters in adapters_by_pool.values())
+    proofs = SwitchProofs(adapters.platform for adapters in adapters_by_pool.values())
     drivers = {host: driver for adapters in adapters_by_pool.values() for host, driver in adapters.drivers.items()}
-    asked = {host: in_background(partial(_ask, host, driver, proofs, turns)) for host, driver in drivers.items()}
+    asked = in_background(partial(ask_switches, drivers, proofs))
     reads = {name: in_background(partial(read_whole, adapters.platform)) for name, adapters in adapters_by_pool.items()}
     snapshots = {name: read.result() for name, read in reads.items()}
-    switches = {host: answer.result() for host, answer in asked.items()}
+    switches = asked.result()
     evidence, conclusions = proofs.evidence(), []
     owners = {host.name: evidence.ownership(host, records.get(host.name, HostRecord())) for host in settings.hosts}
     for name, adapters in adapters_by_pool.items():
@@ -150,6 +150,12 @@ def _check_watts(settings: Settings) -> Iterator[Finding]:
         text = "savings rest on a guessed power curve, of {} to {} W".format(*GUESSED_WATTS)
         fix = "set `watts: [IDLE, PEAK]` and `off_watts`; or let the daemon run, if the BMC reports watts"
         yield Finding("warning", some_names(guessed, 3), text, fix)
+
+
+def ask_switches(drivers: Mapping[str, PowerDriver], proofs: SwitchProofs) -> dict[str, _Switch]:
+    turns = Semaphore(_BMCS_AT_ONCE)
+    asked = {host: in_background(partial(_ask, host, driver, proofs, turns)) for host, driver in drivers.items()}
+    return {host: answer.result() for host, answer in asked.items()}
 
 
 def _ask(host: str, driver: PowerDriver, proofs: SwitchProofs, turns: Semaphore) -> _Switch:

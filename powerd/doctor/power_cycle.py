@@ -20,7 +20,7 @@ from powerd.control.hooks import Hooks
 from powerd.control.operations import HostOperations, NotAttemptedError
 from powerd.control.pool import real_adapters
 from powerd.control.switch_proof import SwitchProofs, how_to_prove, shutdown_path
-from powerd.doctor.checks import recalled_adapters
+from powerd.doctor.checks import ask_switches, recalled_adapters
 from powerd.errors import BadInputError, PowerdError, PowerError, StoreError
 from powerd.policy.floor import quorum_breach, without_spare_votes
 from powerd.settings.root import Settings
@@ -72,8 +72,10 @@ class Cycle:
         if use_spare:  # a platform may count its own floor again
             self._own = self._own.changed("policy", spare_hosts=0)
         adapters = real_adapters(self._own, read_only=False)
-        self._platforms = {
-            pool: recalled_adapters(settings.for_pool(pool), pool).platform for pool in settings.pool_names
+        pools = {pool: recalled_adapters(settings.for_pool(pool), pool) for pool in settings.pool_names}
+        self._platforms = {pool: each.platform for pool, each in pools.items()}
+        self._others = {
+            host: driver for each in pools.values() for host, driver in each.drivers.items() if host != name
         }
         self._proofs = SwitchProofs([*self._platforms.values(), adapters.platform])
         self._operations = HostOperations(
@@ -95,6 +97,9 @@ class Cycle:
         self._evidence = self._stored()
         self._proofs.ask(name, self._driver)
         owner = self._proofs.evidence().ownership(self._host, self._evidence)
+        if not (owner.doubt or owner.cycled):  # all rests on a UUID, which another BMC may report too
+            ask_switches(self._others, self._proofs)
+            owner = self._proofs.evidence().ownership(self._host, self._evidence)
         self._proves_cut |= owner.cycled and self._evidence.proved_cut
         if owner.other_host:
             raise PowerdError(f"{name} was not cycled: {owner.advice(name)}")

@@ -212,6 +212,26 @@ def test_a_bmc_that_reports_another_uuid_is_proved_by_waking_its_host(cluster, d
         settings.write_text(original)
 
 
+def test_a_cycle_spares_a_twin_outside_the_configuration_if_another_bmc_reports_the_same_uuid(cluster, doctor):
+    settings = cluster.folder / "host2/lan.conf"
+    original = settings.read_text()
+    own, twins = (cluster.uuid(host).replace("-", "") for host in ("host2", "host3"))
+
+    def restart_bmc(text):
+        cluster.kill_bmc("host2")
+        settings.write_text(text)
+        cluster.start_bmc("host2")
+
+    ports = {"hosts.host3.power.port": cluster.ports["host2"], "hosts.host1.power.port": cluster.ports["host3"]}
+    try:
+        restart_bmc(original.replace(own, twins))
+        refusal = doctor("--cycle", "host3", "--yes", changes=without_host2(cluster, ports), status=1).stderr
+        assert "the same system UUID as that of host1" in refusal
+        assert cluster.power_log() == []
+    finally:
+        restart_bmc(original)
+
+
 def test_a_wrongly_trusted_bmc_is_found_out_and_its_machine_powered_on_again(cluster, doctor, nameless):
     failure = doctor("--cycle", "host3", "--yes", "--trust-bmc", changes=nameless("host1"), status=1)
     assert "switched another machine off" in failure.stderr

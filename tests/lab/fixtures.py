@@ -3,6 +3,7 @@
 import atexit
 import os
 import random
+import select
 import shutil
 import signal
 import socket
@@ -112,8 +113,17 @@ class Lab:
         """The host stays on, and its guests run on."""
         os.kill(int(self.script("pid", host)), signal.SIGKILL)
 
+    def kill_guest(self, host, name):
+        """As if its QEMU had crashed."""
+        found = _run(["pgrep", "--ns", self.script("pid", host).strip(), "--nslist", "pid", "-f", f"guest={name},"])
+        os.kill(int(found), signal.SIGKILL)
+
     def kill_bmc(self, host):
-        os.kill(int((self.folder / host / "bmc.pid").read_text()), signal.SIGKILL)
+        """Returns once it is gone, so that it can be started again."""
+        process = os.pidfd_open(int((self.folder / host / "bmc.pid").read_text()))
+        signal.pidfd_send_signal(process, signal.SIGKILL)
+        select.select([process], [], [], 10)
+        os.close(process)
 
     def start_bmc(self, host):
         self.script("bmc", host)

@@ -39,6 +39,10 @@ class UnsettledMoveError(PlatformError):
     """A move failed, and where the VM is cannot be told yet. The platform's `recover` has to be called until it can."""
 
 
+class VmLostError(PlatformError):
+    """A live move failed, and the VM runs on neither host."""
+
+
 class PowerError(PowerdError):
     """A power driver did not answer, or refused."""
 

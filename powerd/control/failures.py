@@ -35,7 +35,7 @@ _HOST_FAILURES = {
     HostState.STUCK: ("shutdown-failed", "did not power off"),
 }
 _SILENT = "{host} does not answer, and may have taken down {work}"
-_WENT_DOWN = "{work} went down with {host}"
+_WENT_DOWN = "{work} went down on {host}"
 NONE_DOWN = "no VM of {host} is down any more"
 _STRANDED = "{host} is asleep, and powerd cannot wake it, since {cause}; mend that, or switch it on by hand"
 _NO_RESTART = "; powerd restarts no VM"

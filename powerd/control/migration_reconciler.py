@@ -7,13 +7,13 @@ from powerd.cluster.fleet import Fleet
 from powerd.cluster.reasons import Reason
 from powerd.cluster.records import Booking
 from powerd.cluster.snapshot import Vms, VmState
-from powerd.cluster.states import Cooldown, HostState, MoveRecord
+from powerd.cluster.states import Cooldown, HostState, MoveRecord, VmRef
 from powerd.control import state_machine, timeouts
 from powerd.control.events import PendingEvent
 from powerd.control.ledger_editor import LedgerEditor
 from powerd.control.operations import HostOperations, NotAttemptedError, RefusedError
 from powerd.control.tasks import Outcome, TaskKind, TaskManager
-from powerd.errors import UnsettledMoveError
+from powerd.errors import UnsettledMoveError, VmLostError
 from powerd.settings.root import Settings
 
 _BUSY_WORKER_CORES = 0.1
@@ -141,8 +141,11 @@ class MigrationReconciler:
         self._editor.events.append(
             PendingEvent("noticed" if isinstance(result, NotAttemptedError) else "failure", why, **names)
         )
+        observed = state_machine.HostObservation(self._settings, source, now, watching_since)
+        if isinstance(result, VmLostError):
+            lost = [VmRef(move.vm_id, move.vm_name)]
+            self._editor.write(source, *state_machine.lose_vms(self._editor.host(source), observed, lost))
         if draining:
-            observed = state_machine.HostObservation(self._settings, source, now, watching_since)
             self._editor.write(
                 source, *state_machine.set_back(self._editor.host(source), observed, f"{move.vm_name} did not move")
             )

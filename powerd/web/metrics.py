@@ -95,7 +95,9 @@ def _failures(status: ClusterStatus) -> Iterator[Metric]:
     counts.update((failure.pool, failure.code) for failure in status.failures)
     yield _gauge("failures", "Failures that still stand.", ["pool", "code"], ((*key, n) for key, n in counts.items()))
     vms = ((pool.pool, sum(len(failure.vms) for failure in pool.failures)) for pool in status.pools)
-    yield _gauge("lost_vms", "VMs that went down with a host, and are not known to run again.", ["pool"], vms)
+    yield _gauge(
+        "lost_vms", "VMs that went down with a host or in a move, and are not known to run again.", ["pool"], vms
+    )
     lost = {failure.host for failure in status.failures if failure.code in LOSS_CODES}
     hosts = ((pool.pool, host.name, host.name in lost) for pool in status.pools for host in pool.hosts)
     yield _gauge("host_lost", "1 while the loss of the host, or of a VM on it, stands.", ["pool", "host"], hosts)

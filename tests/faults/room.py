@@ -10,7 +10,7 @@ from powerd.cluster.columns import NOWHERE
 from powerd.cluster.reasons import Reason
 from powerd.cluster.snapshot import Hosts, Quorum, Snapshot, Vms, VmState
 from powerd.cluster.states import Power
-from powerd.errors import PlatformError, PowerError, UnsettledMoveError
+from powerd.errors import PlatformError, PowerError, UnsettledMoveError, VmLostError
 
 BOOT, SHUTDOWN = 20, 10
 HOST_FAULTS = ("hung", "bmc dead", "bmc says off", "bmc says on", "ignores shutdown", "never boots", "no storage")
@@ -50,6 +50,7 @@ class Guest:
     blocked: bool = False
     barred_from: str | None = None
     never_converges: bool = False
+    crashes_in_a_move: bool = False
 
 
 class Room:
@@ -209,6 +210,9 @@ class Platform:
             raise PlatformError("it is not as it was")
         if guest.never_converges:
             raise PlatformError(f"aborted after {timeout} s")
+        if guest.crashes_in_a_move and move.live:
+            guest.running = False
+            raise VmLostError("it crashed")
         guest.host = move.target
         if "drops out at switch-over" in target.faults:
             target.faults ^= {"drops out at switch-over", "hung"}

@@ -161,3 +161,21 @@ def test_running_hosts_are_emptied_for_a_booking_of_whole_hosts_and_no_vm_moves_
 def test_no_vm_moves_for_a_whole_host_that_cannot_be_had(traits):
     drill, empty = booked(1, 4, **traits)
     assert (empty, drill.sent("migrate")) == ([], [])
+
+
+@pytest.mark.parametrize("drained_by", ["powerd", "an operator"])
+def test_a_vm_that_crashes_in_its_move_is_a_failure_until_it_runs_again(drained_by):
+    drill = Drill()
+    guests = [drill.start_guest(host, crashes_in_a_move=True) for host in "abc"]
+    if drained_by == "an operator":
+        drill.request("drain", "c")
+    drill.run_until(lambda: not all(guest.running for guest in guests))
+    (crashed,) = (guest for guest in guests if not guest.running)
+    for guest in guests:
+        guest.crashes_in_a_move = False
+    drill.run(20)
+    assert [(each.code, each.vms) for each in drill.store.statuses["main"].failures] == [("vm-lost", (crashed.name,))]
+    assert drill.room.machines[crashed.host].answers
+    crashed.running = True
+    drill.run(2)
+    assert not drill.store.statuses["main"].failures

@@ -93,7 +93,7 @@ def test_a_host_that_dies_with_vms_is_a_failure_until_they_run_again_and_an_empt
     daemon.wait_for_line("host2 answers again")
     lab.virsh("host2", "start", "db")
     daemon.wait_until(lambda: watch.gauges() == (1, 1))
-    assert watch.type("status").startswith("FAILURE: web went down with host2")
+    assert watch.type("status").startswith("FAILURE: web went down on host2")
     lab.virsh("host2", "start", "web")
     watch.expect_end()
     assert lab.power_log() == []
@@ -141,7 +141,7 @@ def test_a_dry_run_reports_a_host_that_really_dies_and_runs_no_hook(lab, watch, 
     lab.switch("host2", on=True)
     lab.virsh("host2", "start", "db")
     daemon.wait_until(lambda: watch.gauges() == (1, 1))
-    assert watch.type("status").startswith("FAILURE: web went down with host2")
+    assert watch.type("status").startswith("FAILURE: web went down on host2")
     watch.type("resume", "host2", "--wait")
     await_ticks(daemon, 3)
     watch.expect_end()
@@ -157,7 +157,7 @@ def test_a_vm_that_starts_during_a_shutdown_is_a_failure_and_its_host_is_woken_f
     daemon.wait_for_line("host3 is ready")
     daemon.wait_until(lambda: any("host3 went off while it ran late" in line for line in watch.told()))
     assert watch.warnings()[0].startswith("late started on host3, which is shutting down")
-    assert watch.type("explain", "late").startswith("FAILURE: late went down with host3")
+    assert watch.type("explain", "late").startswith("FAILURE: late went down on host3")
 
     codes = [event["code"] for event in json.loads(watch.type("explain", "host3", "--json"))["events"]]
     assert codes[codes.index("asleep") + 1] == "host-lost"

@@ -33,6 +33,7 @@ ADVICE = {
     "listing_failed": "enable the sockets of virtinterfaced, virtsecretd and virtnwfilterd there",
     "lacks_cpu_feature": "give it a CPU model that every host has, or put unlike hosts in pools of their own",
     "local_tpm": "start it, since a live migration carries TPM state",
+    "vm_paused": "resume it, or shut it down",
     "managed_save": "start it, or run virsh managedsave-remove",
     "snapshots": "delete them with virsh snapshot-delete",
     "checkpoints": "delete them with virsh checkpoint-delete, if your backups can do without",

@@ -34,7 +34,9 @@ _PAUSES = {
     api.VIR_DOMAIN_PAUSED_MIGRATION: "paused by a migration",
     api.VIR_DOMAIN_PAUSED_STARTING_UP: "starting",
 }
-_HARMLESS_PAUSES = (api.VIR_DOMAIN_PAUSED_USER, api.VIR_DOMAIN_PAUSED_FROM_SNAPSHOT)
+_PAUSES_BY_HAND = (api.VIR_DOMAIN_PAUSED_USER, api.VIR_DOMAIN_PAUSED_FROM_SNAPSHOT)
+# QEMU 7.2 aborts if it migrates a VM that arrived paused and has not run since, and libvirt does not tell which did.
+_PAUSED = Reason("vm_paused", "it is paused, and a migration could crash it")
 _MARKS = {
     api.VIR_CONNECT_LIST_DOMAINS_MANAGEDSAVE: Reason("managed_save", "it has a managed save, which would stay behind"),
     api.VIR_CONNECT_LIST_DOMAINS_HAS_SNAPSHOT: Reason("snapshots", "it has snapshots"),
@@ -52,10 +54,9 @@ def vm_state(state: int) -> VmState:
 
 
 def unsettled(state: int, cause: int) -> Reason | None:
-    """A VM that a person paused can move, and stays paused."""
-    what = _UNSETTLED.get(state)
-    if state == api.VIR_DOMAIN_PAUSED and cause not in _HARMLESS_PAUSES:
-        what = _PAUSES.get(cause, "paused by libvirt")
+    if state == api.VIR_DOMAIN_PAUSED and cause in _PAUSES_BY_HAND:
+        return _PAUSED
+    what = _PAUSES.get(cause, "paused by libvirt") if state == api.VIR_DOMAIN_PAUSED else _UNSETTLED.get(state)
     return Reason("unsettled", "it is {what}", what=what) if what else None
 
 

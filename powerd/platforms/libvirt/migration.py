@@ -9,7 +9,7 @@ from xml.etree.ElementTree import fromstring, tostring
 
 from powerd.cluster.reasons import Reason
 from powerd.cluster.states import MoveRecord
-from powerd.errors import PlatformError, UnsettledMoveError
+from powerd.errors import PlatformError, UnsettledMoveError, VmLostError
 from powerd.platforms.identity import Identity
 from powerd.platforms.libvirt.connection import Connection, Domain, api, find, translated, unless
 from powerd.platforms.libvirt.definition import Definition, attributes
@@ -23,6 +23,7 @@ from powerd.settings.root import Settings
 
 _POLL_SECONDS = 0.2
 _KEEP_TPM = 64  # VIR_DOMAIN_UNDEFINE_KEEP_TPM, which a binding built against libvirt before 8.9 lacks
+_CRASHES = [(api.VIR_DOMAIN_SHUTOFF, why) for why in (api.VIR_DOMAIN_SHUTOFF_CRASHED, api.VIR_DOMAIN_SHUTOFF_FAILED)]
 _CARRY_DEFINITION = api.VIR_MIGRATE_PERSIST_DEST | api.VIR_MIGRATE_UNDEFINE_SOURCE
 _LIVE = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
 
@@ -122,6 +123,8 @@ class Migration:
             arrived = self.settle()
         except PlatformError as error:
             raise UnsettledMoveError(f"{failure}; {error}" if failure else str(error)) from None
+        if self._move.live and self._is_lost(self._move.target if arrived else self._move.source):
+            raise VmLostError(f"it crashed: {failure}")
         if not arrived:
             raise PlatformError(failure or f"it did not end up on {self._move.target}")
 
@@ -159,6 +162,18 @@ class Migration:
                 within(self._read_timeout, self._move.source, self._abort)
             wait([transfer], _POLL_SECONDS)
         return f"it did not finish within {timeout:g} s and was aborted"
+
+    def _is_lost(self, home: str) -> bool:
+        """One that has gone altogether was transient, or a person removed it."""
+
+        def crashed() -> bool:
+            with self._connected(home) as connection:
+                domain = find(connection, self._move.vm_id)
+                return domain is not None and tuple(domain.state()) in _CRASHES
+
+        with suppress(PlatformError):  # a host that is silent is reported with all its VMs
+            return within(self._read_timeout, home, crashed)
+        return False
 
     def _abort(self) -> None:
         with self._connected(self._move.source) as source:

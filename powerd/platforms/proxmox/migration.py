@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from powerd.cluster.reasons import Reason, size
 from powerd.cluster.states import MoveRecord
-from powerd.errors import PlatformError, UnsettledMoveError
+from powerd.errors import PlatformError, UnsettledMoveError, VmLostError
 from powerd.platforms.proxmox.client import ApiError, Row, Session, is_set, understood
 from powerd.platforms.proxmox.cluster import MIB, MIGRATION_TASKS, Cluster, Guest, guests_in, running_tasks
 from powerd.platforms.proxmox.ha import HaStatus
@@ -114,7 +114,7 @@ class Migration:
             with suppress(PlatformError), understood():  # the task goes on while an endpoint fails
                 outcome = self._outcome(self._connect(), earlier)
             if outcome:
-                raise PlatformError(outcome)
+                raise VmLostError(f"it stopped: {outcome}") if self._has_stopped() else PlatformError(outcome)
             if outcome is not None or time.monotonic() >= deadline:
                 return outcome is not None
             time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
@@ -137,6 +137,14 @@ class Migration:
             return self._cause(session, self._upid)
         new = [task["upid"] for task in tasks if task["upid"] not in earlier]
         return self._cause(session, new[-1]) if new else None
+
+    def _has_stopped(self) -> bool:
+        """Asked of the source itself, since the cluster's figure lags."""
+        move = self._move
+        with suppress(PlatformError), understood():
+            listed = self._connect().get(f"/nodes/{move.source}/qemu") if move.live else ()
+            return any(str(row["vmid"]) == move.vm_id and row["status"] == "stopped" for row in listed)
+        return False
 
     def _position(self, session: Session) -> _Position:
         tasks = self._tasks(session)

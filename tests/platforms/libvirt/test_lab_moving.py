@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from powerd.errors import PlatformError
+from powerd.errors import PlatformError, VmLostError
 from powerd.platforms.polling import in_background
 from tests.lab.waiting import wait_until
 from tests.platforms.libvirt.conftest import barred, blockers, disk, look, move, qcow2
@@ -51,11 +51,10 @@ def endless(lab):
     lab.virsh("host1", "migrate-setspeed", "web", "1")
 
 
-def test_a_moved_vm_keeps_its_row_persistence_autostart_and_pause(lab, platform):
+def test_a_moved_vm_keeps_its_row_persistence_and_autostart(lab, platform):
     lab.guest("host1", "auto")
-    lab.guest("host1", "paused")
+    lab.guest("host1", "plain")
     lab.define("host1", "transient", disk(lab.folder / "idle.img", read_only=True), transient=True)
-    lab.virsh("host1", "suspend", "paused")
     cautious = platform()
     held = look(cautious)
     assert blockers(held) == {"transient": "transient"}
@@ -67,9 +66,9 @@ def test_a_moved_vm_keeps_its_row_persistence_autostart_and_pause(lab, platform)
     for name in before.vms.names:
         pool.migrate(move(before, name, "host2"), 60)
     assert lab.guests("host1") == {}
-    assert lab.guests("host2") == {"auto": "running", "paused": "paused", "transient": "running"}
+    assert lab.guests("host2") == {"auto": "running", "plain": "running", "transient": "running"}
     assert facts(lab, "host2", "auto") == ("yes", "enable")
-    assert facts(lab, "host2", "paused") == ("yes", "disable")
+    assert facts(lab, "host2", "plain") == ("yes", "disable")
     assert facts(lab, "host2", "transient") == ("no", "disable")
     after = look(pool)
     assert after.vms.ids is before.vms.ids
@@ -139,6 +138,36 @@ def test_a_migration_that_does_not_converge_is_counted_once_and_aborted(lab, pla
     with pytest.raises(PlatformError, match="within 5 s and was aborted"):
         migration.result(60)
     wait_until(lambda: lab.where("web") == {"host1": "running"})
+
+
+def test_a_paused_vm_stays_since_qemu_would_crash_if_it_had_arrived_paused(lab, platform):
+    lab.guest("host1", "web")
+    pool = platform()
+    planned = move(look(pool), "web", "host2")
+    lab.virsh("host1", "suspend", "web")
+    with pytest.raises(PlatformError, match="it is paused"):
+        pool.migrate(planned, 60)
+    assert blockers(look(pool)) == {"web": "vm_paused"}
+    assert lab.where("web") == {"host1": "paused"}
+    lab.virsh("host1", "resume", "web")
+    pool.migrate(planned, 60)
+    assert lab.where("web") == {"host2": "running"}
+
+
+@pytest.mark.parametrize("crashes", [True, False])
+def test_a_vm_that_crashes_in_its_move_is_lost_and_one_that_a_person_stops_is_not(lab, platform, crashes):
+    endless(lab)
+    pool = platform()
+    planned = move(look(pool), "web", "host2")
+    migration = in_background(lambda: pool.migrate(planned, 120))
+    wait_until(lambda: "web" in lab.guests("host2"))
+    if crashes:
+        lab.kill_guest("host1", "web")
+    else:
+        lab.virsh("host1", "destroy", "web")
+    with pytest.raises(PlatformError) as failure:
+        migration.result(100)
+    assert isinstance(failure.value, VmLostError) == crashes
 
 
 def test_a_vm_runs_on_when_its_target_loses_power(lab, platform):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from powerd.cluster.states import Power
-from powerd.errors import BadInputError, PlatformError, PowerError, UnsettledMoveError
+from powerd.errors import BadInputError, PlatformError, PowerError, UnsettledMoveError, VmLostError
 from powerd.platforms.identity import Identity
 from powerd.policy.floor import quorum_breach
 from powerd.power.proxmox import Proxmox
@@ -192,6 +192,21 @@ def test_the_outcome_is_where_the_guest_is_whatever_the_task_says(site, ha):
     site.pve.migrations, site.pve.loses_replies = "limp", True
     platform.migrate(planned_move, 60)
     assert (guest.node, len(site.pve.commands)) == ("pve2", 2)
+
+
+@pytest.mark.parametrize("status", ["running", "stopped"])
+def test_a_guest_that_stops_in_a_failed_move_is_lost(site, status):
+    guest, planned_move = planned(site, platform := site.platform())
+    site.pve.migrations = "fail"
+
+    def after_the_request(via, path, parameters, usual):
+        guest.status = status if site.pve.commands else "running"
+        return usual
+
+    altered(site.pve, after_the_request)
+    with pytest.raises(PlatformError, match="still on pve1") as failure:
+        platform.migrate(planned_move, 60)
+    assert isinstance(failure.value, VmLostError) == (status == "stopped")
 
 
 def test_an_ha_request_that_timed_out_stays_unsettled_until_it_has_run(site):

@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,7 +120,18 @@ def read_stored(settings: Settings, now: float, pool: str | None = None) -> Stor
 
 def request_wakes(settings: Settings, names: Collection[str], until: float | None) -> None:
     """Tells the daemon, so that it keeps the hosts on. Raises StoreError, also if the database hangs."""
-    if requests := [Request("wake", time.time(), name, until) for name in names]:
+    _store(settings, [Request("wake", time.time(), name, until) for name in names])
+
+
+def request_opening(settings: Settings, results: Iterable[WakeResult], records: Records) -> None:
+    """Of hosts that nobody waits for. A database that was lost or restored does not know that powerd closed them."""
+    started = (result.host for result in results if result.outcome == "powered on")
+    unknown = (name for name in started if records.get(name, HostRecord()).state not in OURS)
+    _store(settings, [Request("reopen", time.time(), name) for name in unknown])
+
+
+def _store(settings: Settings, requests: list[Request]) -> None:
+    if requests:
         _in_time(settings, lambda: Client.for_settings(settings).in_mode("live").add_requests(requests))
 
 

@@ -28,7 +28,7 @@ def wake(
     as_json: AsJson = False,
 ) -> None:
     """Power hosts on now. It acts in dry-run too, and works with the daemon down."""
-    from powerd.admin.wake import choose_hosts, read_stored, request_wakes, wake_hosts
+    from powerd.admin.wake import choose_hosts, read_stored, request_opening, request_wakes, wake_hosts
     from powerd.reports.moments import parse_length
 
     if bool(hosts) == (every or asleep):
@@ -53,6 +53,11 @@ def wake(
     for result in results:
         tell(result)
     results = wake_hosts(settings, names, stored.records if stored else {}, wait=wait, tell=tell) + results
+    if stored and not problem:
+        try:
+            request_opening(settings, results, stored.records)
+        except StoreError as error:
+            print_aside(f"run this again with --wait, since hosts may stay closed to work: {error}")
     held_until = until if names and not problem else None
     if as_json:
         print_json({"hosts": results, "held_until": held_until, "database_problem": problem})

@@ -307,6 +307,20 @@ def test_closed_hosts_are_opened_unless_a_live_daemon_is_there_to_do_it(farm, fa
     assert closed_hosts(farm) == (list(NODES) if daemon == "live" else ["node1"])
 
 
+def test_a_sleeper_that_the_database_has_forgotten_is_opened_after_a_wake_without_waiting(farm, farm_env, powerd):
+    (farm / "node4" / "up").unlink()
+    for name in ("node1", "node4"):  # the first not by powerd
+        (farm / name / "closed").touch()
+    assert "node4: powered on" in powerd("wake", "--all", env=farm_env).stdout
+    command = [sys.executable, "-m", "powerd", "--set=mode=live", "--set=timeouts.boot=60", "run"]
+    with subprocess.Popen(command, env=os.environ | farm_env) as daemon:
+        try:
+            wait_until(lambda: "node4" not in closed_hosts(farm), 30)
+        finally:
+            daemon.terminate()
+    assert "node1" in closed_hosts(farm)
+
+
 def test_a_cycle_that_leaves_a_host_closed_says_so_and_records_it(farm, farm_env, powerd):
     never_ready = "--set=hooks.ready=[{command: ['false']}]"
     failed = powerd(never_ready, "doctor", "--cycle", "node2", "--yes", env=farm_env, status=1)

@@ -25,6 +25,8 @@ def iso(time: float) -> str:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
     """Parquet if the name says so, and otherwise CSV."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):  # a spreadsheet would call such a file damaged
+        raise BadInputError(f"powerd writes no workbook; end {path} in .csv, which spreadsheets open too")
     if path.suffix.lower() != ".parquet":
         write_csv(path, header, rows)
         return

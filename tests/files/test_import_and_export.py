@@ -143,6 +143,7 @@ def test_importing_twice_changes_nothing_and_export_gives_it_back(configured, sa
     for exported in (tmp_path / "out.parquet", saved(configured("export").stdout)):
         expected = [(first + 300 * n, 2 * n + 1, math.nan, 4096) for n in range(4)]
         np.testing.assert_array_equal(read_trace(exported).samples(), expected)
+    assert "end out.xlsx in .csv" in configured("export", "out.xlsx", status=2).stderr
     assert "also an input" in configured("export", "powerd.db", status=2).stderr
 
 

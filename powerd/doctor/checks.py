@@ -23,7 +23,7 @@ from powerd.control.status import inventory, platform_floor
 from powerd.control.switch_proof import UNPROVED_CUT, Ownership, SwitchProofs, how_to_prove, shutdown_path
 from powerd.doctor.migration import check_migration, check_pins, check_sleep
 from powerd.doctor.receivers import check_receivers
-from powerd.errors import PlatformError, PowerdError, StoreError
+from powerd.errors import PlatformError, PowerdError, StoreError, is_bug
 from powerd.platforms.polling import in_background
 from powerd.policy.eligibility import with_pins
 from powerd.policy.plan_builder import load_plugins
@@ -59,7 +59,7 @@ def examine(settings: Settings) -> Examination:
     findings, can_sleep = [*_check_configuration(settings), *check_receivers(settings, send_test=False)], {}
     try:
         _, records, controllers = read_live_state(settings, time.time())
-        findings += _check_database_file(settings)
+        findings += _check_database(settings)
         findings += _check_watts(settings)
     except StoreError as error:
         records, controllers = {}, frozenset()
@@ -130,10 +130,13 @@ def _check_configuration(settings: Settings) -> Iterator[Finding]:
             yield Finding("failure", f"hooks.{moment}", text, "give the program's full path, and check its mode")
 
 
-def _check_database_file(settings: Settings) -> Iterator[Finding]:
+def _check_database(settings: Settings) -> Iterator[Finding]:
     file = Address(settings.database, settings.database_login).file
     nearest = next(path for path in (file, *file.parents) if os.path.lexists(path)) if file else None
-    if nearest and not os.access(nearest, os.W_OK):
+    if not Client.for_settings(settings).may_migrate():
+        fix = "make it the owner, as in ALTER DATABASE powerd OWNER TO powerd"
+        yield Finding("failure", "database", "its role may not create tables", fix)
+    elif nearest and not os.access(nearest, os.W_OK):
         fix = "give it to the user who runs powerd; outside /var/lib/powerd, the units need ReadWritePaths= too"
         yield Finding("warning", "database", f"this user cannot write to {nearest}", fix)
     else:
@@ -164,8 +167,8 @@ def _ask(host: str, driver: PowerDriver, proofs: SwitchProofs, turns: Semaphore)
             power = driver.status()
             proofs.ask(host, driver)
             return _Switch(power)
-        except PowerdError as error:
-            return _Switch(problem=str(error))
+        except Exception as error:  # a plug-in may raise anything
+            return _Switch(problem=repr(error) if is_bug(error) else str(error))
 
 
 def _check_hosts(

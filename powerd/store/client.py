@@ -65,6 +65,14 @@ class Client(Archive):
         with self._address.failures():
             return not self._is_missing() and is_locked(self._address.file)
 
+    def may_migrate(self) -> bool:
+        """If a migration is due. From PostgreSQL 15, only the database's owner may create tables by default."""
+        if self._address.file is not None:
+            return True
+        with self._address.failures(), self._engine.begin() as connection:
+            may_create = connection.scalar(select(func.has_schema_privilege(func.current_schema(), "CREATE")))
+            return bool(may_create) or stored_revision(connection, self._address) == schema.REVISION
+
     def statuses(self) -> list[PoolStatus]:
         """The latest of each pool that the daemon has ever run in this mode."""
         return [decode(PoolStatus, body) for body in self._bodies(schema.statuses, None)]

@@ -1,5 +1,6 @@
 """`powerd run` when its database is shared, too new, locked, full or gone."""
 
+import json
 import re
 import resource
 import sqlite3
@@ -89,6 +90,22 @@ def on_postgres(site, postgres_url, monkeypatch):
     site.environment["DATABASE_PASSWORD"] = server.PASSWORD
     url = postgres_url.replace(f":{server.PASSWORD}", "")
     return {"database": url, "database_login": {"password_env": "DATABASE_PASSWORD"}}
+
+
+@pytest.mark.lab
+def test_doctor_finds_a_role_that_may_not_create_tables(site, postgres, postgres_url, on_postgres):
+    postgres.sql(postgres_url, f"CREATE ROLE plain LOGIN PASSWORD '{server.PASSWORD}'")
+    postgres.sql(postgres_url, "REVOKE CREATE ON SCHEMA public FROM PUBLIC")  # the default from version 15
+    site.configure(**on_postgres | {"database": on_postgres["database"].replace("//powerd", "//plain")})
+
+    def found():
+        command = [sys.executable, "-m", "powerd", "--config", site.config, "doctor", "--json"]
+        report = json.loads(subprocess.run(command, env=site.environment, capture_output=True).stdout)
+        return [each["text"] for each in report["findings"] if each["subject"] == "database"]
+
+    assert found() == ["its role may not create tables"]
+    postgres.sql(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} OWNER TO plain")
+    assert found() == ["it can be read"]
 
 
 @pytest.mark.lab

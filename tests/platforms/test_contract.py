@@ -338,3 +338,12 @@ def test_a_settings_model_that_cannot_be_loaded_is_named(site, farm_env, powerd,
     points.write_text(points.read_text().replace("farm_settings:FarmSettings", model))
     said = powerd("doctor", env=farm_env | {"PYTHONPATH": str(broken)}, status=1).stdout
     assert f"the farm platform's settings model, {model}, cannot be loaded" in said
+
+
+def test_doctor_goes_on_after_a_power_driver_that_raises_anything(site, farm_env, powerd, tmp_path):
+    broken = shutil.copytree(site, tmp_path / "broken")
+    for module in broken.glob("*.py"):
+        module.write_text(module.read_text().replace("def status(self):", "def status(self):\n        {}['oops']"))
+    said = powerd("doctor", env=farm_env | {"PYTHONPATH": str(broken)}, status=1).stdout
+    assert "KeyError('oops')" in said
+    assert "5 hosts answered" in said

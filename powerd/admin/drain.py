@@ -66,11 +66,12 @@ class Preview:
     wakes: list[str] = field(default_factory=list)
     hosts: list[HostDrain] = field(default_factory=list)
 
-    def lines(self) -> list[str]:
+    def lines(self, *, off: bool = False) -> list[str]:
         """Bad news first."""
         bad = [*self.refusals, *(f"{h.host}: {text}" for h in self.hosts for text in (*h.obstacles, *h.warnings))]
         wakes = [f"to wake: {', '.join(self.wakes)}"] if self.wakes else []
-        return bad if self.refusals else [*bad, *wakes, *(f"{host.host}: {_describe(host)}" for host in self.hosts)]
+        steps = (f"{host.host}: {_describe(host)}{'; then it is powered off' * off}" for host in self.hosts)
+        return bad if self.refusals else [*bad, *wakes, *steps]
 
 
 def preview(settings: Settings, order: DrainOrder) -> Preview:

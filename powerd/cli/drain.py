@@ -29,7 +29,7 @@ def drain(
     order = draining.DrainOrder(named_hosts(settings, hosts), off, use_spare, ignore_needed)
     tell = partial(print_news, aside=as_json)
     found = draining.preview(settings, order)
-    for line in found.lines():
+    for line in found.lines(off=off):
         tell(line)
     acts = not (only_preview or found.refusals)
     if acts:

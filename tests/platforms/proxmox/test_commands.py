@@ -129,6 +129,7 @@ def test_an_operator_may_give_up_the_spare_but_not_the_margin_for_ha(new_site, t
     Client.for_settings(settings).add_request(proof)
     done = typed("drain", "pve3", "--off", "--use-spare", status=1 if ha else 0)
     assert (pve.named("off"), pve.harm) == ([] if ha else ["pve3"], [])
+    assert ("then it is powered off" in done.stdout) == (not ha)
     if ha:
         assert "quorum" in done.stdout + done.stderr
         assert pve.commands == []
@@ -139,6 +140,6 @@ def test_a_drained_node_of_another_pool_gives_no_vote_although_it_is_up(site, ty
     hosts = [{"name": f"pve{n}", "pool": "a" if n < 4 else "b"} for n in range(1, 6)]
     settings = site.settings(hosts=hosts, policy={"spare_hosts": 1, "min_hosts": 1})
     assert "quorum" in typed("drain", "pve3", "pve5", "--preview", status=1).stdout
-    typed("drain", "pve3", "--preview")
+    assert "powered off" not in typed("drain", "pve3", "--preview").stdout
     Client.for_settings(settings).add_request(Request("drain", time.time(), "pve5"))
     assert "quorum" in typed("drain", "pve3", "--preview", status=1).stdout

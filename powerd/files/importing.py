@@ -20,7 +20,7 @@ from powerd.files.traces import cpu_unit_words, in_cores, memory_unit
 from powerd.files.writing import iso
 from powerd.settings.root import Settings
 from powerd.store.client import Client
-from powerd.units import MEBIBYTES
+from powerd.units import DAY, MEBIBYTES
 
 _STALE_SECONDS = 7 * 86400
 
@@ -185,6 +185,10 @@ def add_history(
     notes += filter(None, [past.caveat])
     if earlier and not replacing:
         notes.append(f"kept {counted(len(earlier), 'step')} of an earlier import; --replace puts these in their place")
+    if earlier and replacing:
+        beside = _imported(client.origins(pool, first - DAY, after + DAY)) - earlier
+        if beside:  # as when the earlier import was in another time zone
+            notes.append("imported steps just outside this period stay; if they are wrong too, use `import --remove`")
     return Import(
         pool=pool,
         dry_run=dry_run,

@@ -170,7 +170,9 @@ def test_a_wrong_import_is_replaced_or_removed_and_what_was_recorded_stays(confi
     right = trace, "--cpu-unit", "millicores", "--replace", "--until", "2024-03-14T10:20Z"
     assert (run(*right, "--dry-run")["replaced"], run("--remove", "--dry-run")["removed"]) == (3, 3)
     assert (stored(), client.requests()) == (wrong, [])
-    assert run(*right)["added"] == 2
+    replaced = run(*right)
+    assert replaced["added"] == 2
+    assert any("just outside this period stay" in note for note in replaced["notes"])
     assert stored() == ([2, 7, 8, 2, 2000], [2, 7, 2, 2, 2000])
     assert "1 imported step of totals, 1 of VMs" in configured("import", "--remove", "--since", right[-1]).stdout
     assert stored() == ([2, 7, 8, 2], [2, 7, 2, 2])

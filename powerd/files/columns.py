@@ -13,7 +13,7 @@ from powerd.units import MEBIBYTES, Units
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 
-CORES: Units = {"": 1, "core": 1, "cores": 1, "vcpu": 1, "vcpus": 1, "millicores": 1e-3, "k": 1e3}
+CORES: Units = {"": 1, "core": 1, "cores": 1, "vcpu": 1, "vcpus": 1, "millicores": 1e-3, "m": 1e-3, "k": 1e3}
 WATTS: Units = {"": 1, "w": 1, "watts": 1, "kw": 1e3}
 SECONDS: Units = {"": 1, "s": 1, "sec": 1, "seconds": 1, "m": 60, "min": 60, "minutes": 60, "h": 3600}
 
@@ -27,6 +27,8 @@ UNIT_NAMES = {*_TITLE_UNITS, "s", "w", "h", "ms", "utc"}
 _SIZE_UNITS = ("mib", "gib", "mb", "gb", "kib", "kb", "bytes", "")
 MEMORY_NAMES = tuple(f"{name} {unit}" for name in ("memory", "mem", "ram") for unit in _SIZE_UNITS)
 RESIDENT_NAMES = tuple(f"resident {unit}" for unit in _SIZE_UNITS)
+_PLURAL = re.compile(r"(?:(?<=socket|thread)|(?<=core)|(?<=cpu))\(s\)")
+_TOTAL = re.compile(r"(?<![a-z])(all|sum|summe|(sub)?totaa?l\w*|gesamt\w*|overall|^cluster$)(?![-\w])", re.IGNORECASE)
 _BRACKETED = re.compile(r"\s*[\[(]([^\[\]()]*)[\])]\s*$")
 
 
@@ -59,6 +61,11 @@ def bare(title: str) -> str:
     return plain(_BRACKETED.sub("", title))
 
 
+def suggests_a_total(name: str) -> bool:
+    """It may still be a host's or a VM's name, so the figures must add up too."""
+    return bool(_TOTAL.search(name))
+
+
 def count_known(titles: Iterable[str], known: Set[str]) -> int:
     """`known` are plain names."""
     return sum(plain(title) in known or bare(title) in known for title in titles if title)
@@ -72,7 +79,7 @@ def title_unit(title: str) -> str:
         return ""
     if re.search(r"%|util(i[sz]ation|\b)", title, re.IGNORECASE):
         return "%"
-    if letter := re.search(r"[\[(]([bmgtwsh])[\])]$", title.lower()):
+    if letter := re.search(r"[\[(]([bmgtwsh])[\])]$", _PLURAL.sub("s", title.lower())):
         return letter[1]
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", title).lower())
     return next((word for word in reversed(words) if word in _TITLE_UNITS), "")

@@ -15,7 +15,18 @@ import numpy as np
 
 from powerd.cluster.columns import Floats
 from powerd.errors import BadInputError
-from powerd.files.columns import BLANKS, CORES, MEMORY_NAMES, SECONDS, WATTS, DecimalMark, bare, plain, title_unit
+from powerd.files.columns import (
+    BLANKS,
+    CORES,
+    MEMORY_NAMES,
+    SECONDS,
+    WATTS,
+    DecimalMark,
+    bare,
+    plain,
+    suggests_a_total,
+    title_unit,
+)
 from powerd.files.numbers import holds_figures, read_figures, read_memory, unit_words
 from powerd.files.tables import Table, read_table
 from powerd.files.timestamps import looks_like_a_date
@@ -30,7 +41,7 @@ _NAME = ("name", "host", "hostname", "server", "node", "device name", "dns name"
 _NOT_OF_HOSTS = ("vm",)
 _MEMORY_SIZES = tuple(
     f"{name} {unit}"
-    for name in ("memory size", "memory total", "total memory")
+    for name in ("memory size", "memory total", "total memory", "physical memory", "installed memory", "installed ram")
     for unit in ("mb", "gb", "mib", "gib", "")
 )
 # RVTools and Proxmox do not name them.
@@ -53,8 +64,8 @@ _FIGURES: dict[str, tuple[tuple[str, ...], Units]] = {
 }
 _ABOVE_ZERO = ("cores", "memory_mib", "boot_time")
 _IDLE, _PEAK = (
-    ("idle_watts", "idle w", "idle power", "idle"),
-    ("peak_watts", "peak w", "max watts", "peak power", "peak"),
+    ("idle_watts", "idle w", "idle power", "power idle", "idle"),
+    ("peak_watts", "peak w", "max watts", "max w", "peak power", "max power", "power max", "peak"),
 )
 _YES, _NO = ("true", "yes", "y", "1", "x"), ("false", "no", "n", "0", "")
 _FLEET_COLUMNS = (
@@ -114,7 +125,14 @@ def _host_rows(table: Table, decimal: DecimalMark | None) -> tuple[list[dict[str
     columns["watts"] = _curves(table, decimal, used)
     _refuse_near_misses(table, used)
     rows = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
-    return [{key: value for key, value in row if value is not None} for row in rows], used
+    hosts = [{key: value for key, value in row if value is not None} for row in rows]
+    return hosts[:-1] if _is_their_total(hosts[-1], hosts[:-1]) else hosts, used
+
+
+def _is_their_total(last: dict[str, Any], others: list[dict[str, Any]]) -> bool:
+    """A large host may equal the others together, so the name must be no host's either."""
+    adds_up = len(others) > 1 and np.isclose(last.get("cores", np.nan), sum(host.get("cores", 0) for host in others))
+    return bool(adds_up and (suggests_a_total(last["name"]) or " " in last["name"]))
 
 
 def _refuse_near_misses(table: Table, used: _Used) -> None:
@@ -169,7 +187,17 @@ def _figures(table: Table, decimal: DecimalMark | None, used: _Used) -> dict[str
     if "cores" not in found and sockets is not None and each is not None:
         found["cores"] = read_figures(table, sockets, CORES, decimal) * read_figures(table, each, CORES, decimal)
         _use(table, used, "cores", each, f"times {table.header[sockets]!r}")
+    elif "cores" in found and sockets is not None and (threads := table.find("threads")) is not None:
+        _refuse_cores_of_one_socket(table, used["cores"][0], found["cores"], sockets, threads)
     return {key: [None if np.isnan(value) else value for value in values.tolist()] for key, values in found.items()}
+
+
+def _refuse_cores_of_one_socket(table: Table, index: int, cores: Floats, sockets: int, threads: int) -> None:
+    if holds_figures(table, sockets, all) and holds_figures(table, threads, all) and index != sockets:
+        count, all_threads = (read_figures(table, each, CORES, unit="") for each in (sockets, threads))
+        if ((count > 1) & (all_threads == 2 * count * cores)).any():
+            problem = "seems to count one socket's cores; call it 'Cores per socket' or, if not, remove the threads"
+            raise table.column_error(index, problem)
 
 
 def _is_something_else(table: Table, index: int, key: str, own_title: str) -> bool:
@@ -178,7 +206,8 @@ def _is_something_else(table: Table, index: int, key: str, own_title: str) -> bo
     if plain(title) == plain(own_title) or not cells:
         return False
     if key == "cores" and plain(title) in ("cpu", "cpus"):
-        counts_sockets = title.startswith("#") or table.find(*_CORES_EACH, *_OF_VCENTER) is not None
+        few_of_a_model = table.find("cpu model", "cpu type", "processor") is not None and set(cells) <= {"1", "2", "4"}
+        counts_sockets = title.startswith("#") or table.find(*_CORES_EACH, *_OF_VCENTER) is not None or few_of_a_model
         is_share = all(re.fullmatch(r"0([.,]\d+)?", cell) for cell in cells)
         return counts_sockets or is_share or not holds_figures(table, index)
     cells = [cell for cell in cells if re.search(r"\d", cell)]

@@ -88,6 +88,7 @@ def read_memory(table: Table, index: int, decimal: DecimalMark | None = None, un
     """In MiB. The title or the cells must name the unit: a bare 256 is as likely GiB as MiB."""
     unit = unit or title_unit(table.header[index])
     units = {name: worth for name, worth in MEBIBYTES.items() if name}
+    units |= {f"{prefix}i": MEBIBYTES[prefix] for prefix in "kmgt"}  # as Kubernetes writes them
     advice = "; name the unit in the header, as in memory_mib or memory_gib"
     return read_figures(table, index, units, decimal, unit=unit, whole=units.get(unit, 2) <= 1, advice=advice)
 

@@ -23,7 +23,7 @@ _VCPUS = ("vcpus", "vcpu")
 KNOWN_TITLES = ("cpu", "value", *_TIME, *_VM, *_VCPUS, *MEMORY_NAMES)
 
 _SERIES = ("host", "hostname", "instance", "node", "server", "name", "series", "metric", "pool", "cluster")
-_CPU_IN_USE = re.compile(r"(?=.*cpu).*(usage|used|demand|load|util|%)")
+_CPU_IN_USE = re.compile(r"(?=.*cpu).*(usage|used|demand|load|util|%)|(?=.*(cpu|cores)).*(busy|inuse|used)")
 _OTHER_CPU_USE = re.compile(r"(%|pct|percent|avg)?((user|usr|system|sys|idle)%?$|usage|util|load|demand|used|busy)")
 # Figures under such titles may well repeat in a cycle.
 _NO_LABEL = re.compile(
@@ -31,12 +31,17 @@ _NO_LABEL = re.compile(
     r"user|system|idle|^(min|sec|vms|hosts|jobs)$"
 )
 _NUMBER = re.compile(r"[-+]?\d*([.,]\d+)?(e[-+]\d+)? ?%?")
-_NOT_DEMAND = re.compile(r"mem|idle|free|watt|capacity")
-_NO_PART = re.compile(r"(?<![a-z])(idle|memory|samplecount)(?![a-z\d])|^time(stamp)?( \d+)?$", re.IGNORECASE)
+_NOT_DEMAND = re.compile(r"mem|idle|free|watt|capacity|unused|avail|ready|wait|steal|limit|reserv|throttl")
+# A query for idle time, unless it is taken from 1 or 100.
+_IDLE_QUERY = re.compile(r"(?!.*\d\s*-).*\w=~?\W*idle")
+_NO_PART = re.compile(
+    r"(?<![a-z])((idle|memory|samplecount)(?![a-z\d])|(ram|mem)(?![-\w.]))|^time(stamp)?( \d+)?$", re.IGNORECASE
+)
+_STATISTIC = re.compile(r"(?<![a-z])(avg|average|mean|median|min|minimum|max|maximum|peak|p9\d)(?![a-z\d])")
 _SUMMARY = re.compile(
     r"((grand|overall|cluster|pool|row) )?"
     r"((sub)?totals?|sum|all|average|avg|mean|median|min|max|minimum|maximum|summe|gesamt|mittelwert)"
-    r"( of all)?([ _](cpu|cores|usage|vms))*( [\[(].*)?[:.]?|.*\(_Total\).*",
+    r"( of all)?([ _](cpu|cores|usage|vms))*( [\[(].*)?[:.]?|.*\(_Total\).*|_span(days)?|capacity|limit|threshold",
     re.IGNORECASE,
 )
 _ROWS_JUDGED = 200_000
@@ -158,9 +163,10 @@ def _holds_names(table: Table, index: int, time: int, columns: TraceColumns, zon
 def _guess_cpu(table: Table, others: list[int]) -> int:
     if (usual := table.find("cpu")) is not None:
         return usual
-    likely = [index for index in others if _CPU_IN_USE.match(plain(table.header[index]))]
+    possible = [index for index in others if _may_be_demand(table.header[index].lower())]
+    likely = [index for index in possible if _CPU_IN_USE.match(plain(table.header[index]))]
     likely = likely or [index for index in others if holds_figures(table, index)] or others
-    if len(likely) == 1 and not _NOT_DEMAND.search(re.sub(r"\{.*\}", "", table.header[likely[0]].lower())):
+    if len(likely) == 1 and likely[0] in possible:
         return likely[0]
     if not others:
         raise table.error(f"there is no column 'cpu' beside {table.listed()}")
@@ -168,6 +174,10 @@ def _guess_cpu(table: Table, others: list[int]) -> int:
         f"no column is called 'cpu'; name one of {table.listed()} with --cpu-column, or add up several with a "
         "pattern such as --cpu-column '*', or take each for a VM with --vm-columns '*'"
     )
+
+
+def _may_be_demand(title: str) -> bool:
+    return not (_NOT_DEMAND.search(re.sub(r"\{.*\}", "", title)) or _IDLE_QUERY.match(title))
 
 
 def _chosen(table: Table, option: str, asked: Iterable[str], free: list[int]) -> tuple[list[int], tuple[int, ...]]:
@@ -185,9 +195,20 @@ def _chosen(table: Table, option: str, asked: Iterable[str], free: list[int]) ->
             raise table.error(f"{option} {name!r} matches none of {table.listed()} that holds figures")
         if option == "--cpu-column":
             _check_parts(table, name, [table.header[index] for index in figures])
-        chosen.update([index for index in figures if not _SUMMARY.fullmatch(table.header[index])] or figures)
+        figures = [index for index in figures if not _SUMMARY.fullmatch(table.header[index])] or figures
+        _refuse_statistics(table, f"{option} {name!r}", [table.header[index] for index in figures])
+        chosen.update(figures)
         matched.update(matching)
     return sorted(chosen), tuple(sorted(matched - chosen))
+
+
+def _refuse_statistics(table: Table, asked: str, titles: list[str]) -> None:
+    """The mean and the peak of one series would count it twice."""
+    first: dict[str, str] = {}
+    for title in titles:
+        series, found = _STATISTIC.subn("", title.lower())
+        if found and first.setdefault(series, title) != title:
+            raise table.error(f"{asked} would count both {first[series]!r} and {title!r}; match only one of each")
 
 
 def _check_parts(table: Table, pattern: str, titles: list[str]) -> None:

@@ -1,9 +1,12 @@
 """What stamps and figures show when rows are of several series. `times` are in order."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from powerd.cluster.columns import Floats, Ints, Mask
 from powerd.cluster.reasons import span
+from powerd.files.columns import suggests_a_total
 from powerd.files.demand import COARSEST_STEP, usual_step
 
 _POLLING_PERIODS = (10, 15, 20, 30, 60, 120, 180, 240, 300, 600, 900, 1800, 3600)
@@ -31,7 +34,7 @@ def slowest_polling(intervals: Floats, series: Ints) -> float:
     return usual_step(intervals[on_time & (series == np.where(polled, shortest, 0).argmax())]) if polled.any() else 0.0
 
 
-def sum_of_the_rest(columns: list[Floats]) -> int | None:
+def sum_of_the_rest(columns: list[Floats], names: Sequence[str]) -> int | None:
     """Which column is the total of all the others, if one is."""
     if len(columns) < 3 or len(columns[0]) < _FEWEST_SUMS:
         return None
@@ -42,7 +45,10 @@ def sum_of_the_rest(columns: list[Floats]) -> int | None:
     # Columns that are multiples of one another add up by chance, so the rest must move in a way of their own.
     line = np.stack([largest, np.ones(len(largest))], axis=1)
     own = (rest - line @ np.linalg.lstsq(line, rest, rcond=None)[0]).std() - 1e-9 * total.mean()
-    return first if np.abs(total - largest - rest).mean() < min(own / 4, total.mean() / 50) else None
+    # So do two equal columns beside one that is mostly 0.
+    evidence = min(own, np.abs(total - largest).mean())
+    tolerance = min(np.inf if suggests_a_total(names[first]) else evidence / 4, total.mean() / 50)
+    return first if np.abs(total - largest - rest).mean() < tolerance else None
 
 
 def are_labels(series: Ints, cpu: Floats, fractions: bool) -> bool:

@@ -25,6 +25,7 @@ _WALL_EPOCH = _EPOCH.replace(tzinfo=None)
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NUMBER = re.compile(r"[-+]?\d[\d\s,']*(\.\d*)?(e[-+]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?", re.IGNORECASE)
 _COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d[0-5]\d([0-5]\d)?)?")
+_CLOCK = re.compile(r"[0-2]?\d:[0-5]\d(:[0-5]\d)?( ?[ap]m)?", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d($|[T ]\d)")
 # dateutil's parser would guess instead: it swaps a day and month that do not fit, and takes GMT+1 to be west of UTC.
 _STAMP = re.compile(
@@ -57,7 +58,12 @@ def read_timestamps(table: Table, index: int, zone: tzinfo, dates: DateOrder | N
 
 
 def looks_like_a_date(text: str) -> bool:
-    return bool(_STAMP.fullmatch(text.lower()))
+    return bool(_STAMP.fullmatch(_year_before_time(text.lower())))
+
+
+def _year_before_time(text: str) -> str:
+    """`date` and ctime put it last."""
+    return re.sub(r"^([a-z]{3} .*\d) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", text)
 
 
 def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> datetime:
@@ -67,7 +73,7 @@ def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> dat
             return datetime.fromisoformat(text)
     if _COMPACT.fullmatch(text):
         return datetime.fromisoformat(f"{text[:8]}T{text[8:] or '00'}")
-    found = _STAMP.fullmatch(text.lower().removeprefix("'"))
+    found = _STAMP.fullmatch(_year_before_time(text.lower().removeprefix("'")))
     if not found:
         raise ValueError("write it as 2024-01-31 14:05:00")
     hour = int(found["hour"] or 0)
@@ -139,13 +145,23 @@ def _from_counts(table: Table, index: int, column: Texts | Figures) -> tuple[Flo
 
 def _with_time_of_day(table: Table, index: int, days: Texts) -> Texts:
     """Joins a column of dates to the column of clock times, if the file has them apart."""
-    clock = table.find("time", "time of day")
-    if clock is None or clock == index or ":" in days.distinct[0]:
+    if ":" in days.distinct[0] or (clocks := _times_of_day(table, index)) is None:
         return days
-    clocks = table.texts(clock)
     pairs, codes = np.unique(days.codes.astype(np.int64) * len(clocks.distinct) + clocks.codes, return_inverse=True)
     parts = (divmod(pair, len(clocks.distinct)) for pair in pairs.tolist())
     return Texts([f"{days.distinct[day]} {clocks.distinct[time]}" for day, time in parts], codes.astype(np.int32))
+
+
+def _times_of_day(table: Table, dates: int) -> Texts | None:
+    """Told by its title, or else as the only column that holds such times."""
+    if (clock := table.find("time", "time of day")) is not None and clock != dates:
+        return table.texts(clock)
+    columns = (table.column(index) for index in range(len(table.header)))
+    found = [each for each in columns if isinstance(each, Texts) and all(map(_CLOCK.fullmatch, each.distinct))]
+    if not found and (hour := table.find("hour")) is not None and table.find("minute") is None:
+        hours = table.texts(hour)
+        return Texts([f"{text}:00" for text in hours.distinct], hours.codes)
+    return found[0] if len(found) == 1 else None
 
 
 def _from_texts(table: Table, index: int, column: Texts, zone: tzinfo, dates: DateOrder | None) -> tuple[Floats, Mask]:

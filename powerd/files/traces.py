@@ -1,6 +1,7 @@
 """Reads a trace of totals or of VMs: in what unit its columns are, and what each row adds."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from pathlib import Path
@@ -37,6 +38,8 @@ _CPU_ADVICE = (
 )
 # What sar and Windows call the series of all CPUs together.
 _OF_ALL = {"-1", "all", "_Total"}
+_COUNTS_TWICE = "stands for all the others, so they would count twice; keep either its rows or theirs"
+_SHARES_OF_MAXCPU = "shares of maxcpu"
 _AS_FOUND = TraceColumns()
 _ONE_TIME = "a trace needs figures for at least two different times"
 
@@ -99,7 +102,7 @@ def _read_demand(
 
 def _read_parts(table: Table, roles: Roles, columns: TraceColumns, vcpus: Floats | None) -> list[Floats]:
     parts = [_read_cpu(table, index, columns, vcpus) for index in roles.cpu]
-    total = sum_of_the_rest(parts)
+    total = sum_of_the_rest(parts, [table.header[index] for index in roles.cpu])
     if total is not None and table.header[roles.cpu[total]] not in (*columns.cpu, *columns.vm_columns):
         problem = "is the sum of the others, so they would count twice; remove it, or give it alone as --cpu-column"
         raise table.column_error(roles.cpu[total], problem)
@@ -138,7 +141,7 @@ def _cpu_unit(table: Table, index: int, columns: TraceColumns) -> str:
     if columns.vm_columns:
         return ""
     if table.header[index] == "cpu" and table.find("maxcpu") is not None:  # from Proxmox
-        return "shares of maxcpu"
+        return _SHARES_OF_MAXCPU
     column = table.find("unit", "units", "unit name", "counter name", "metric name")
     cells = table.column(column) if column is not None else None
     stated = map(title_unit, cells.distinct if isinstance(cells, Texts) else ())
@@ -148,7 +151,8 @@ def _cpu_unit(table: Table, index: int, columns: TraceColumns) -> str:
 def _read_cpu(table: Table, index: int, columns: TraceColumns, vcpus: Floats | None) -> Floats:
     if columns.cpu_unit is None:
         unit = _cpu_unit(table, index, columns)
-        return read_figures(table, index, CORES, columns.decimal, unit=unit, advice=_CPU_ADVICE)
+        advice = "; give --cpu-unit the figure in maxcpu" if unit == _SHARES_OF_MAXCPU else _CPU_ADVICE
+        return read_figures(table, index, CORES, columns.decimal, unit=unit, advice=advice)
     figures = read_figures(table, index, _AS_WRITTEN, columns.decimal, unit="")
     return in_cores(figures, columns.cpu_unit, vcpus)
 
@@ -231,6 +235,8 @@ def _read_vms(table: Table, roles: Roles, vm_column: int, columns: TraceColumns,
         _, first, counts = np.unique(cell[rows], return_index=True, return_counts=True)
         cpu, rows = np.add.reduceat(figures[0][rows], first) / counts, rows[first + counts - 1]
     row, vm = row[rows], vm[rows]
+    if (total := _sum_of_other_vms(names, row, vm, cpu)) is not None:
+        raise table.cell_error(vm_column, int(rows[np.argmax(vm == total)]), _COUNTS_TWICE)
     sizes = [None if values is None else carried_forward(values[rows], vm) for values in figures[1:]]
     for size, index in zip(sizes, (roles.vcpus, roles.memory), strict=True):
         if size is not None and index is not None and (unknown := np.isnan(size)).any():
@@ -240,6 +246,16 @@ def _read_vms(table: Table, roles: Roles, vm_column: int, columns: TraceColumns,
         unit = memory_unit(columns.memory_unit) if columns.memory_unit else None
         sizes.append(_if_any(read_memory(table, roles.resident, columns.decimal, unit)[rows]))
     return VmTrace(times, step, names, row, vm, cpu, *sizes)
+
+
+def _sum_of_other_vms(names: Sequence[str], row: Ints, vm: Ints, cpu: Floats) -> int | None:
+    """The two largest are judged beside the sum of the rest, so that the work follows the rows."""
+    if len(names) < 3:
+        return None
+    second, first = np.argsort(np.bincount(vm, cpu), kind="stable")[-2:].tolist()
+    of_first, of_second = (np.bincount(row[vm == one], cpu[vm == one], row.max() + 1) for one in (first, second))
+    series = np.array([of_first, of_second, np.bincount(row, cpu) - of_first - of_second], np.float64)
+    return first if sum_of_the_rest(list(series), [names[first], "", ""]) == 0 else None
 
 
 def _read_vm_columns(table: Table, roles: Roles, columns: TraceColumns, zone: tzinfo) -> VmTrace:
@@ -269,8 +285,7 @@ def _vm_names(table: Table, index: int) -> tuple[list[str], Codes]:
     if not names[0]:
         raise table.error("the VM has no name", int(vm.argmin()))
     if len(names) > 1 and (of_all := _OF_ALL & place.keys()):
-        problem = "stands for all the others, so they would count twice; keep either its rows or theirs"
-        raise table.cell_error(index, int(np.argmax(vm == place[min(of_all)])), problem)
+        raise table.cell_error(index, int(np.argmax(vm == place[min(of_all)])), _COUNTS_TWICE)
     return names, vm
 
 

@@ -350,6 +350,76 @@ def test_columns_that_add_up_only_since_they_follow_one_curve_all_count(read, si
     np.testing.assert_allclose(trace.cpu, loads.round(digits).sum(axis=0))
 
 
+def test_twins_beside_a_short_lived_vm_are_no_sum(read):
+    twin, job = 4 + np.arange(300) % 3, 2 * (np.arange(300) == 100)
+    trace = read(sheet({"web": twin, "db": twin, "job": job}, 1), cpu="*")
+    np.testing.assert_allclose(trace.cpu, 2 * twin + job)
+
+
+@pytest.mark.parametrize(("name", "noise"), [("prod", 0.3), ("All hosts", 0), ("Totaal", 0)])
+def test_a_vm_that_is_the_sum_of_the_others_is_not_counted_twice(read, name, noise):
+    loads = np.outer([1, 2, 4], 10 + np.arange(12)) * np.random.default_rng(2).lognormal(0, noise, (3, 12))
+    series = dict(zip(("web", "db", "mail", name), [*loads, loads.sum(axis=0)], strict=True))
+
+    def text(vms):
+        return lines("time,vm,cpu", lambda n, vm: f"{at(n)},{vm},{series[vm][n]:.2f}", vms)
+
+    with pytest.raises(BadInputError, match=f"'{name}' in column 'vm' stands for all the others"):
+        read(text(series))
+    with pytest.raises(BadInputError, match=f"'{name}' is the sum of the others"):
+        read(sheet(series, 2), cpu="*")
+    assert len(read(text(("web", "db", name))).names) == 3
+
+
+@pytest.mark.parametrize(
+    ("header", "told"),
+    [
+        ("Time,Cores busy,CPU unused", {}),
+        ("Time,Cores in use,CPU ready %", {}),
+        ("Time,CPU usage,CPU steal %", {}),
+        ("Time,kvm1,_span", {"cpu": "*"}),
+        ("Time,kvm1,Capacity", {"cpu": "*"}),
+    ],
+)
+def test_a_column_beside_the_demand_does_not_count(read, header, told):
+    assert set(read(lines(header, lambda n, _: f"{at(n)},60.5,100"), **told).cpu) == {60.5}
+
+
+@pytest.mark.parametrize(
+    ("header", "told", "message"),
+    [
+        ("Time,CPU available,Note", {}, "no column is called 'cpu'"),
+        ('Time,"{mode=""idle""}",Note', {}, "no column is called 'cpu'"),
+        ("Time,Busy cores,CPU load1", {}, "no column is called 'cpu'"),
+        ("Time,kvm1 CPU,kvm1 RAM", {"cpu": "*"}, "would count 'kvm1 RAM' as demand"),
+        ("Time,kvm1 avg,kvm1 max", {"cpu": "*"}, "would count both 'kvm1 avg' and 'kvm1 max'"),
+        ("Time,web (mean),web (p95)", {"vm_columns": "*"}, "would count both"),
+    ],
+)
+def test_what_may_not_be_demand_is_not_guessed_or_added(read, header, told, message):
+    with pytest.raises(BadInputError, match=message):
+        read(lines(header, lambda n, _: f"{at(n)},60.5,{'fine' if 'Note' in header else 7}"), **told)
+
+
+@pytest.mark.parametrize("title", ['1 - rate(cpu{mode=""idle""}[5m])', 'sum(rate(cpu{mode!=""idle""}[5m]))'])
+def test_a_query_that_leaves_idle_time_out_is_demand(read, title):
+    assert set(read(lines(f'Time,"{title}"', lambda n, _: f"{at(n)},0.5")).cpu) == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [("Datum;Uhrzeit;CPU", "%d.%m.%Y;%H:%M"), ("Date;Hour;CPU", "%Y-%m-%d;%-H"), ("date;cpu", "%a %b %e %T UTC %Y")],
+)
+def test_times_of_day_are_found_wherever_they_stand(read, header, form):
+    trace = read(lines(header, lambda n, _: f"{at(12 * n, form=form)};{n % 3}"))
+    assert trace.times.tolist() == [START + 3600 * n for n in STEPS]
+
+
+def test_kubernetes_units(read):
+    trace = read(lines("timestamp,vm,cpu,memory", lambda n, _: f"{at(n)},web,1500m,2Gi"))
+    assert (set(trace.cpu), set(trace.memory_mib)) == ({1.5}, {2048})
+
+
 def test_a_pattern_for_vms_leaves_out_text_and_summaries_and_says_so(read):
     text = lines("Time,Day,web,Owner,total-db,Average,Total (cores),Max", lambda n, _: f"{at(n)},Tue,1,Ann,2,1.5,3,2")
     trace = read(text, vm_columns="*")

@@ -201,3 +201,34 @@ ENTITIES = b'<!DOCTYPE w [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;&a;">]>'
 def test_an_inventory_that_is_unclear_damaged_or_too_large_is_refused(saved, content, message):
     with pytest.raises(BadInputError, match=message):
         read_fleet(saved(content()))
+
+
+@pytest.mark.parametrize(
+    ("last", "hosts"), [("Cluster total", 2), ("Total (2 hosts)", 2), ("All", 2), ("big", 3), ("all-flash1", 3)]
+)
+def test_a_last_row_that_adds_up_the_others_is_no_host_unless_it_is_named_like_one(saved, last, hosts):
+    sheet = saved(f"Server,Cores\nkvm1,40\nkvm2,40\n{last},80\n")
+    assert len(read_fleet(sheet)) == len(read_hosts([str(sheet)], None).entries) == hosts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hostname,Socket(s),Core(s) per socket,Installed RAM (GB),Idle (W),Max (W)\nkvm1,2,20,64,120,500",
+        "Server,Sockets,Cores,Threads,Physical Memory (GB),Power idle (W),Power max (W)\nkvm1,2,40,80,64,120,500",
+    ],
+)
+def test_titles_as_people_write_them(saved, text):
+    assert read_fleet(saved(text)) == (HostSettings(name="kvm1", cores=40, memory_mib=65536, watts=(120, 500)),)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Hostname,CPU Model,CPUs\nkvm1,Example 6230,2", "give its cores, not sockets"),
+        ("Hostname,Sockets,Cores,Threads\nkvm1,2,20,80", "seems to count one socket's cores"),
+    ],
+)
+def test_sockets_and_the_cores_of_one_are_not_taken_for_a_hosts_cores(saved, text, message):
+    with pytest.raises(BadInputError, match=message):
+        read_fleet(saved(text))

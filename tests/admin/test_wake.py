@@ -61,7 +61,8 @@ def test_named_hosts_wake_in_dry_run_and_the_daemon_is_told_of_the_hold(room, wa
     before = time.time()
     assert "kvm2: powered on" in wake("KVM[1-2]", "--hold", "2h").stdout
     assert room.woken().keys() == {"kvm1", "kvm2"}
-    assert [(request.kind, request.host) for request in room.requests()] == [("wake", "kvm1"), ("wake", "kvm2")]
+    asked = [(request.kind, request.host) for request in room.requests()]
+    assert asked == [("wake", "kvm1"), ("wake", "kvm2"), ("reopen", "kvm1"), ("reopen", "kvm2")]
     assert before <= room.requests()[0].until - 7200 <= time.time()
 
 

@@ -126,13 +126,20 @@ def _host_rows(table: Table, decimal: DecimalMark | None) -> tuple[list[dict[str
     _refuse_near_misses(table, used)
     rows = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
     hosts = [{key: value for key, value in row if value is not None} for row in rows]
-    return hosts[:-1] if _is_their_total(hosts[-1], hosts[:-1]) else hosts, used
+    return hosts[:-1] if _ends_in_a_total(table, hosts) else hosts, used
 
 
-def _is_their_total(last: dict[str, Any], others: list[dict[str, Any]]) -> bool:
+def _ends_in_a_total(table: Table, hosts: list[dict[str, Any]]) -> bool:
     """A large host may equal the others together, so the name must be no host's either."""
-    adds_up = len(others) > 1 and np.isclose(last.get("cores", np.nan), sum(host.get("cores", 0) for host in others))
-    return bool(adds_up and (suggests_a_total(last["name"]) or " " in last["name"]))
+    *others, last = hosts
+    if len(others) < 2 or not np.isclose(last.get("cores", np.nan), sum(host.get("cores", 0) for host in others)):
+        return False
+    if suggests_a_total(last["name"]):
+        return True
+    if " " in last["name"] and not any(" " in host["name"] for host in others):
+        problem = f"{last['name']!r} has as many cores as the others together"
+        raise table.error(f"{problem}; remove it if it is their total, or else move it up a row", len(others))
+    return False
 
 
 def _refuse_near_misses(table: Table, used: _Used) -> None:

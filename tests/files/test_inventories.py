@@ -211,6 +211,13 @@ def test_a_last_row_that_adds_up_the_others_is_no_host_unless_it_is_named_like_o
     assert len(read_fleet(sheet)) == len(read_hosts([str(sheet)], None).entries) == hosts
 
 
+def test_a_large_last_host_with_a_space_in_its_name_is_never_dropped(saved):
+    assert len(read_fleet(saved("name,cores\nServer 1,40\nServer 2,40\nServer 3,80\n"))) == 3
+    assert len(read_fleet(saved("name,cores\nkvm1,40\nbig box,80\nkvm2,40\n"))) == 3
+    with pytest.raises(BadInputError, match="line 4: 'big box' has as many cores as the others together"):
+        read_fleet(saved("name,cores\nkvm1,40\nkvm2,40\nbig box,80\n"))
+
+
 @pytest.mark.parametrize(
     "text",
     [

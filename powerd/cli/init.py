@@ -73,7 +73,7 @@ def init(
     **options: Any,
 ) -> None:
     """Write a first configuration, and set up its logins. Without hosts: add the logins that an existing one lacks."""
-    from powerd.files.fleets import read_hosts
+    from powerd.files.host_lists import read_hosts
     from powerd.settings.loading import load_settings
     from powerd.settings.starter import starter_text
 

@@ -1,20 +1,14 @@
-"""Reads hosts, one a row: a fleet to simulate, or the list that `powerd init` starts from."""
+"""Reads a sheet of hosts, one a row: their names, sizes, watts and times."""
 
 import re
-import socket
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
-from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
 from powerd.cluster.columns import Floats
-from powerd.errors import BadInputError
 from powerd.files.columns import (
     BLANKS,
     CORES,
@@ -30,12 +24,10 @@ from powerd.files.columns import (
 from powerd.files.numbers import holds_figures, read_figures, read_memory, unit_words
 from powerd.files.tables import Table, read_table
 from powerd.files.timestamps import looks_like_a_date
-from powerd.settings.hosts import HostSettings, expand_names
-from powerd.settings.passwords import without_passwords
-from powerd.text import as_text
+from powerd.settings.hosts import HostSettings
 from powerd.units import MEBIBYTES, Units
 
-_MAX_FLEET_BYTES = 16 * 1024**2
+MAX_FLEET_BYTES = 16 * 1024**2
 
 _NAME = ("name", "host", "hostname", "server", "node", "device name", "dns name", "vHostName")
 _NOT_OF_HOSTS = ("vm",)
@@ -78,24 +70,6 @@ _FLEET_COLUMNS = (
     *(n for names, _ in _FIGURES.values() for n in names),
 )
 
-_URI = re.compile(r"[A-Za-z][\w+]*://[^\s,;]*")
-_URI_TITLES = ("uri", "libvirt uri", "libvirt", "connection uri", "libvirt url", "url")
-_BMCS = ("bmc", "ipmi", "redfish", "idrac", "ilo", "oob", "imm", "xcc", "irmc", "cimc")
-_ADDRESSES = ("address", "ip", "ip address", "ipv4", "ipv4 address", "host", "hostname", "url", "")
-_POWER_TITLES = {
-    "driver": ("driver", "power driver", "bmc driver", "bmc type", "bmc protocol", "protocol"),
-    "address": tuple(f"{bmc} {word}" for bmc in _BMCS for word in _ADDRESSES),
-    "port": (*(f"{bmc} port" for bmc in _BMCS), "port"),
-    "username": tuple(f"{bmc} {word}" for bmc in (*_BMCS, "") for word in ("username", "user", "login")),
-    "cipher": ("cipher", "cipher suite"),
-    "mac": ("mac", "mac address"),
-    **{
-        key: (key, f"bmc {key}")
-        for key in ("password_file", "password_env", "password_credential", "ca_file", "system")
-    },
-}
-_ONLY_FOR = {"cipher": "ipmi", "ca_file": "redfish", "system": "redfish", "mac": "wol"}
-
 _Used = dict[str, tuple[int, str]]
 """By a host's key, its column and how that was read."""
 
@@ -107,8 +81,8 @@ def read_fleet(
 
     `tell` is given the column and unit of each figure.
     """
-    table = read_table(path, _FLEET_COLUMNS, _MAX_FLEET_BYTES, _NOT_OF_HOSTS)
-    hosts, read_as = _host_rows(table, decimal)
+    table = read_sheet(path)
+    hosts, read_as = host_rows(table, decimal)
     for row, host in enumerate(hosts):
         if "cores" not in host:
             raise table.error(
@@ -118,7 +92,11 @@ def read_fleet(
     return tuple(HostSettings(**host) for host in hosts)
 
 
-def _host_rows(table: Table, decimal: DecimalMark | None) -> tuple[list[dict[str, Any]], _Used]:
+def read_sheet(path: Path, more_titles: Iterable[str] = ()) -> Table:
+    return read_table(path, [*_FLEET_COLUMNS, *more_titles], MAX_FLEET_BYTES, _NOT_OF_HOSTS)
+
+
+def host_rows(table: Table, decimal: DecimalMark | None) -> tuple[list[dict[str, Any]], _Used]:
     """For each row, the fields of `HostSettings` that it gives. For each field, its column and how that was read."""
     used: _Used = {}
     columns = {"name": _names(table, used), **_figures(table, decimal, used), **_labels(table, used)}
@@ -164,7 +142,7 @@ def _names(table: Table, used: _Used) -> list[str]:
         raise table.error(f"no column is called 'name'; rename one of {table.listed()}, or add a header above them")
     if table.find("vm") is not None and table.find("powerstate") is not None:
         raise table.error("this lists VMs, not hosts; from RVTools, give the workbook or its sheet vHost")
-    _use(table, used, "name", index)
+    use_column(table, used, "name", index)
     names = table.cells(index)
     first: dict[str, int] = {}
     for row, name in enumerate(names):
@@ -188,12 +166,12 @@ def _figures(table: Table, decimal: DecimalMark | None, used: _Used) -> dict[str
             values = read_figures(table, index, units, decimal)
         if key in _ABOVE_ZERO and (values == 0).any():
             raise table.cell_error(index, int(np.argmax(values == 0)), "must be above 0")
-        _use(table, used, key, index, unit_words(table, index, unit, _USUAL_UNITS.get(key, "seconds")))
+        use_column(table, used, key, index, unit_words(table, index, unit, _USUAL_UNITS.get(key, "seconds")))
         found[key] = values
     sockets, each = table.find(*_SOCKETS), table.find(*_CORES_EACH)
     if "cores" not in found and sockets is not None and each is not None:
         found["cores"] = read_figures(table, sockets, CORES, decimal) * read_figures(table, each, CORES, decimal)
-        _use(table, used, "cores", each, f"times {table.header[sockets]!r}")
+        use_column(table, used, "cores", each, f"times {table.header[sockets]!r}")
     elif "cores" in found and sockets is not None and (threads := table.find("threads")) is not None:
         _refuse_cores_of_one_socket(table, used["cores"][0], found["cores"], sockets, threads)
     return {key: [None if np.isnan(value) else value for value in values.tolist()] for key, values in found.items()}
@@ -223,7 +201,7 @@ def _is_something_else(table: Table, index: int, key: str, own_title: str) -> bo
     return title_unit(title) == "%" or not cells
 
 
-def _use(table: Table, used: _Used, key: str, index: int, how: str = "") -> None:
+def use_column(table: Table, used: _Used, key: str, index: int, how: str = "") -> None:
     used[key] = index, f"{table.header[index]!r} {how}".strip()
 
 
@@ -231,19 +209,19 @@ def _labels(table: Table, used: _Used) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for key in ("pool", "rack"):
         if (index := table.find(key)) is not None:
-            found[key] = [_unless_blank(cell) for cell in table.cells(index)]
-            _use(table, used, key, index)
+            found[key] = [unless_blank(cell) for cell in table.cells(index)]
+            use_column(table, used, key, index)
     if (index := table.find("always_on")) is not None:
         answers = [cell.lower() for cell in table.cells(index)]
         for row, answer in enumerate(answers):
             if answer not in _YES + _NO:
                 raise table.cell_error(index, row, "is neither yes nor no")
         found["always_on"] = [answer in _YES for answer in answers]
-        _use(table, used, "always_on", index)
+        use_column(table, used, "always_on", index)
     return found
 
 
-def _unless_blank(cell: str) -> str | None:
+def unless_blank(cell: str) -> str | None:
     """Of words, only dashes and "n/a" are blank: a rack may be called NA."""
     return None if cell.lower() in BLANKS and not cell.isalpha() else cell
 
@@ -257,7 +235,9 @@ def _curves(table: Table, decimal: DecimalMark | None, used: _Used) -> list[tupl
     }
     ends = [(load, index) for load, names in ((0, _IDLE), (100, _PEAK)) if (index := table.find(*names)) is not None]
     for load, index in (*ends, *at_load.items()):
-        _use(table, used, f"watts_{load}", index, unit_words(table, index, "" if load in at_load else None, "watts"))
+        use_column(
+            table, used, f"watts_{load}", index, unit_words(table, index, "" if load in at_load else None, "watts")
+        )
     columns: list[tuple[int, Floats]] = [
         *((load, read_figures(table, index, WATTS, decimal)) for load, index in ends),
         *((load, read_figures(table, index, WATTS, decimal, unit="")) for load, index in at_load.items()),
@@ -278,133 +258,3 @@ def _curve(table: Table, row: int, watts: dict[int, float]) -> tuple[float, ...]
     loads = sorted(watts)
     even = np.arange(0, 101, np.gcd.reduce(loads))
     return tuple(np.interp(even, loads, [watts[load] for load in loads]).tolist())
-
-
-@dataclass
-class HostList:
-    entries: list[tuple[dict[str, Any], str, int | None]] = field(default_factory=list)
-    """The keys of each host, with the file and line that they came from."""
-    notes: list[str] = field(default_factory=list)
-    read_as: list[dict[str, str]] = field(default_factory=list)
-    """For each sheet, the column and unit of each key."""
-
-
-def read_hosts(sources: list[str], decimal: DecimalMark | None) -> HostList:
-    """Each source is a URI, which may hold a range, or a file."""
-    found = HostList()
-    for source in sources:
-        if "://" in source:
-            found.entries += _from_uri(source.strip(), "the command line", None)
-        elif listed := _listed_uris(Path(source)):
-            found.entries += (entry for line, uri in listed for entry in _from_uri(uri, source, line))
-        else:
-            _add_sheet(found, Path(source), decimal)
-    _name_after_uris([host for host, _, _ in found.entries if "name" not in host])
-    return found
-
-
-def _from_uri(uri: str, source: str, line: int | None) -> list[tuple[dict[str, Any], str, int | None]]:
-    try:
-        uris = [uri] if re.search(r"\[[^]]*:[^]]*:", uri) else [text for text, _ in expand_names(uri)]
-        urlsplit(uris[0])
-    except ValueError:
-        raise BadInputError(
-            f"{without_passwords(uri)} is not a URI such as qemu+ssh://powerd@kvm[01-40]/system"
-        ) from None
-    return [({"uri": text}, source, line) for text in uris]
-
-
-def _listed_uris(path: Path) -> list[tuple[int, str]]:
-    """With their lines. Empty if the file is anything but a plain list; the table reader then says what is wrong."""
-    try:
-        if not path.is_file() or path.stat().st_size > _MAX_FLEET_BYTES:
-            return []
-        with as_text(path.open("rb")) as file:
-            lines = [line.partition("#")[0].strip(' \t",;\n') for line in file]
-    except (OSError, ValueError):
-        return []
-    listed = [(number, line) for number, line in enumerate(lines, 1) if line and line.lower() not in _URI_TITLES]
-    return listed if all(_URI.fullmatch(re.sub(r"\[[^]]*\]", "", line)) for _, line in listed) else []
-
-
-def _name_after_uris(hosts: list[dict[str, Any]]) -> None:
-    """By the short host name where that is unique, else the full one, else by position."""
-    full = [_host_of(host["uri"]) for host in hosts]
-    short = [name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0] for name in full]
-    short_counts, full_counts = Counter(short), Counter(full)
-    for position, (host, name, long_name) in enumerate(zip(hosts, short, full, strict=True), 1):
-        unique = name if short_counts[name] == 1 else long_name if full_counts[long_name] == 1 else ""
-        host["name"] = unique or f"host{position}"
-
-
-def _host_of(uri: str) -> str:
-    parts = urlsplit(uri)
-    return parts.hostname or (socket.gethostname() if (parts.scheme, parts.query) == ("qemu", "") else "")
-
-
-def _add_sheet(found: HostList, path: Path, decimal: DecimalMark | None) -> None:
-    known = [*_FLEET_COLUMNS, *_URI_TITLES, *(title for titles in _POWER_TITLES.values() for title in titles)]
-    table = read_table(path, known, _MAX_FLEET_BYTES, _NOT_OF_HOSTS)
-    (hosts, used), cells = _host_rows(table, decimal), {}
-    for key, titles in {"uri": _URI_TITLES, **_POWER_TITLES}.items():
-        if (index := table.find(*titles)) is not None and not _is_of_the_inventory(table, index):
-            cells[key] = _addresses(table, index) if key == "address" else table.cells(index)
-            _use(table, used, key, index)
-    redfish = "address" in used and "redfish" in bare(table.header[used["address"][0]])
-    for row, host in enumerate(hosts):
-        given = {key: column[row] for key, column in cells.items() if _unless_blank(column[row])}
-        if "uri" in given:
-            host["uri"] = given.pop("uri")
-        if "memory_mib" in host:  # an inventory lists the memory that is fitted, and the host needs some itself
-            host["reserved_mib"] = round(host["memory_mib"] - HostSettings(name="-").usable_mib(host["memory_mib"]))
-        if power := _power(given, redfish):
-            host["power"] = power
-        found.entries.append((host, str(path), None if table.lines is None else int(table.lines[row])))
-    found.read_as.append({"hosts": table.source} | {key: words for key, (_, words) in used.items()})
-    found.notes += _unused(table, {index for index, _ in used.values()})
-
-
-def _is_of_the_inventory(table: Table, index: int) -> bool:
-    """Its `url` is the host's page there, and its `port` is on a switch."""
-    title, cells = plain(table.header[index]), table.texts(index).distinct
-    if title == "port":
-        return table.find("switch", "device", "ip state") is not None or not holds_figures(table, index)
-    return title == "url" and any(cell.startswith("http") for cell in cells)
-
-
-def _addresses(table: Table, index: int) -> list[str]:
-    """IP inventories add a prefix, a mask or a remark, and may pad every number to three digits so that they sort."""
-    addresses = table.cells(index)
-    for row, cell in enumerate(addresses):
-        text = re.sub(r"^(\d{3}\.){3}\d{3}", lambda padded: re.sub(r"\b0+\B", "", padded[0]), cell)
-        try:
-            interface = ip_interface(
-                re.sub(r"\s*/\s*|\s+(?=255\.)", "/", re.sub(r"\s+\(.*\)$|^\[|\](?=/|$)", "", text))
-            )
-        except ValueError:
-            continue  # a name or a URL, which the settings check
-        if interface.network.num_addresses > 2 and interface.ip == interface.network.network_address:
-            raise table.cell_error(index, row, "is a network, not the address of one BMC")
-        addresses[row] = str(interface.ip)
-    return addresses
-
-
-def _power(given: dict[str, str], redfish: bool) -> dict[str, str]:
-    """An inventory may list a MAC address for any reason, so Wake-on-LAN is used only where a row asks for it."""
-    driver = given.pop("driver", "").lower()
-    if driver in ("wol", "wake-on-lan"):
-        return {"driver": "wol", **({"mac": given["mac"]} if "mac" in given else {})}
-    if not driver and (redfish or "://" in given.get("address", "")):
-        driver = "redfish"
-    keys = {key: cell for key, cell in given.items() if _ONLY_FOR.get(key) in (None, driver or "ipmi")}
-    return ({"driver": driver} if driver else {}) | keys
-
-
-def _unused(table: Table, used: set[int]) -> list[str]:
-    titles = [title for index, title in enumerate(table.header) if title and index not in used]
-    secret = [title for title in titles if re.search(r"pass|secret|pwd", title, re.IGNORECASE)]
-    others = [title for title in titles if title not in secret]
-    return [
-        *(f"the column {title!r} was not copied: passwords do not belong in the configuration" for title in secret),
-        *([f"columns that were not used: {', '.join(others)}"] if others else []),
-    ]

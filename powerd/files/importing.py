@@ -22,7 +22,7 @@ from powerd.settings.root import Settings
 from powerd.store.client import Client
 from powerd.units import DAY, MEBIBYTES
 
-_STALE_SECONDS = 7 * 86400
+_STALE_SECONDS = 7 * DAY
 
 
 @dataclass(frozen=True)

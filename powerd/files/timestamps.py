@@ -58,12 +58,12 @@ def read_timestamps(table: Table, index: int, zone: tzinfo, dates: DateOrder | N
 
 
 def looks_like_a_date(text: str) -> bool:
-    return bool(_STAMP.fullmatch(_year_before_time(text.lower())))
+    return bool(_match_stamp(text))
 
 
-def _year_before_time(text: str) -> str:
-    """`date` and ctime put it last."""
-    return re.sub(r"^([a-z]{3} .*\d) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", text)
+def _match_stamp(text: str) -> re.Match[str] | None:
+    """`date` and ctime put the year last."""
+    return _STAMP.fullmatch(re.sub(r"^([a-z]{3} .*\d) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", text.lower()))
 
 
 def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> datetime:
@@ -73,7 +73,7 @@ def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> dat
             return datetime.fromisoformat(text)
     if _COMPACT.fullmatch(text):
         return datetime.fromisoformat(f"{text[:8]}T{text[8:] or '00'}")
-    found = _STAMP.fullmatch(_year_before_time(text.lower().removeprefix("'")))
+    found = _match_stamp(text.removeprefix("'"))
     if not found:
         raise ValueError("write it as 2024-01-31 14:05:00")
     hour = int(found["hour"] or 0)

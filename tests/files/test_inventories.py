@@ -9,7 +9,8 @@ import pytest
 from openpyxl import Workbook
 
 from powerd.errors import BadInputError
-from powerd.files.fleets import read_fleet, read_hosts
+from powerd.files.fleets import read_fleet
+from powerd.files.host_lists import read_hosts
 from powerd.settings.hosts import HostSettings
 from powerd.settings.loading import load_settings
 

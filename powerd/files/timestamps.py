@@ -62,8 +62,10 @@ def looks_like_a_date(text: str) -> bool:
 
 
 def _match_stamp(text: str) -> re.Match[str] | None:
-    """`date` and ctime put the year last."""
-    return _STAMP.fullmatch(re.sub(r"^([a-z]{3} .*\d) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", text.lower()))
+    """`date` and ctime put the year last, and a spreadsheet marks text with an apostrophe."""
+    return _STAMP.fullmatch(
+        re.sub(r"^([a-z]{3} .*\d) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", text.lower().removeprefix("'"))
+    )
 
 
 def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> datetime:
@@ -73,7 +75,7 @@ def _parse_stamp(text: str, zone: tzinfo, order: DateOrder | None = None) -> dat
             return datetime.fromisoformat(text)
     if _COMPACT.fullmatch(text):
         return datetime.fromisoformat(f"{text[:8]}T{text[8:] or '00'}")
-    found = _match_stamp(text.removeprefix("'"))
+    found = _match_stamp(text)
     if not found:
         raise ValueError("write it as 2024-01-31 14:05:00")
     hour = int(found["hour"] or 0)
@@ -182,7 +184,7 @@ def _date_order(table: Table, index: int, column: Texts) -> DateOrder | None:
     doubtful = {
         code: found
         for code, text in enumerate(column.distinct)
-        if not text[:4].isdigit() and (found := _STAMP.fullmatch(text.lower())) and (found["a"] + found["b"]).isdigit()
+        if not text.lstrip("'")[:4].isdigit() and (found := _match_stamp(text)) and (found["a"] + found["b"]).isdigit()
     }
     years = {found["c"] for found in doubtful.values()}
     if years and max(map(len, years)) < 4 and len(years) > len({found.group("a", "b") for found in doubtful.values()}):

@@ -415,6 +415,22 @@ def test_times_of_day_are_found_wherever_they_stand(read, header, form):
     assert trace.times.tolist() == [START + 3600 * n for n in STEPS]
 
 
+@pytest.mark.parametrize("form", ["%m/%d/%Y %H:%M", "'%m/%d/%Y %H:%M", "%a %m/%d %H:%M %Y"])
+def test_the_order_of_day_and_month_is_judged_in_every_form_of_stamp(read, form):
+    def text(first):
+        return lines("time,cpu", lambda n, _: f"{datetime.fromtimestamp(first + 300 * n, UTC):{form}},{n % 3}")
+
+    march_4, march_14 = (datetime(2024, 3, day, tzinfo=UTC).timestamp() for day in (4, 14))
+    with pytest.raises(BadInputError, match="--dates"):
+        read(text(march_4))
+    assert read(text(march_14)).times[0] == march_14
+
+
+def test_dates_marked_as_text_may_begin_with_the_year(read):
+    trace = read(lines("time,cpu", lambda n, _: f"'{at(72 * n, form='%Y-%m-%d %H:%M')},{n % 3}"))
+    assert trace.times[0] == START
+
+
 def test_kubernetes_units(read):
     trace = read(lines("timestamp,vm,cpu,memory", lambda n, _: f"{at(n)},web,1500m,2Gi"))
     assert (set(trace.cpu), set(trace.memory_mib)) == ({1.5}, {2048})

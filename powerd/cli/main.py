@@ -1,5 +1,7 @@
 """The `powerd` command. Each command imports what is slow only when it runs."""
 
+import atexit
+import gc
 import os
 import sys
 from collections import Counter
@@ -195,6 +197,8 @@ def options(
 def main() -> None:
     # The matrices are small, and threads that spin beside them only waste CPU.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Collecting garbage at exit would take a fifth of a short command's time, and no file or lock waits for it.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

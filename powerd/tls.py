@@ -32,6 +32,7 @@ def _context(ca_file: Path | None, _modified: float, verify: bool, older: bool) 
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the server's own certificate may serve as the ca_file
     # From Python 3.13 this refuses an authority without a key usage, such as `openssl req -x509` makes.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.minimum_version = ssl.TLSVersion.TLSv1_2  # Debian 12's Python leaves it open
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if older:

@@ -119,7 +119,15 @@ def test_an_expired_certificate_is_not_blamed_on_the_ca_file(bmc, tmp_path):
         ("TLSv1_2", "DEFAULT", 1024, "too weak"),
     ],
 )
-def test_older_tls_is_named_and_works_once_it_is_allowed(bmc, tmp_path, version, ciphers, bits, cause):
+def test_older_tls_is_named_and_works_once_it_is_allowed(bmc, tmp_path, monkeypatch, version, ciphers, bits, cause):
+    def as_built(create=ssl.create_default_context, **options):
+        """Debian 12's Python would accept TLS 1.0, and python.org's has fewer ciphers."""
+        context = create(**options)
+        context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED
+        context.set_ciphers(f"{'DEFAULT' if version == 'TLSv1' else 'ECDH+AESGCM'}:@SECLEVEL=2")
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_built)
     tls = with_tls(bmc, tmp_path, bits)
     tls.minimum_version = tls.maximum_version = ssl.TLSVersion[version]
     tls.set_ciphers(f"{ciphers}:@SECLEVEL=0")

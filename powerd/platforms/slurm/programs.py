@@ -85,10 +85,14 @@ def _main(request: Literal["suspend", "resume"], purpose: str) -> None:
         sys.exit(error.exit_status)
 
 
+def _file_safe(name: str) -> str:
+    return sha256(name.encode()).hexdigest()[:16]
+
+
 @contextmanager
 def boot_slot(folder: Path, rack: str, slots: int, pause: float) -> Iterator[None]:
     """Waits for one of the rack's lock files. The kernel frees it if this process dies."""
-    stem = f"powerd-boot-{sha256(rack.encode()).hexdigest()[:16]}"
+    stem = f"powerd-boot-{_file_safe(rack)}"
     while True:
         for slot in range(slots):
             path = folder / f"{stem}-{slot}"
@@ -186,7 +190,8 @@ class SlurmRequests:
         return HostOperations(platform, drivers, self._run_hooks, proofs, objection=self._stored[host.pool].objection)
 
     def _resume(self, reboots: Container[str], name: str) -> None:
-        with self._kept_in_service(name, name in reboots), last_checks():
+        stayed_on = self._forget_refusal(name) and name not in reboots
+        with self._kept_in_service(name, stayed_on or name in reboots), last_checks():
             host = self._host(name)
         pause = min(5.0, host.boot_time / 20)
         with self._place_in_rack(host, pause):
@@ -204,6 +209,10 @@ class SlurmRequests:
                     if self._node(name, pause).waking:
                         self._slurm.update(name, "DOWN", self._deadline(), WAKE_FAILED_REASON)
                 raise
+            if stayed_on and was_on:
+                self._platform.open_host(name)
+                self._tell(f"{name} never went off, so it is back in service without a boot")
+                return
             until = time.monotonic() + host.boot_time
             while time.monotonic() < until and self._is_awaited(name, pause):
                 time.sleep(pause)
@@ -252,11 +261,30 @@ class SlurmRequests:
 
     def _suspend(self, at_start: Mapping[str, SlurmNode], name: str) -> None:
         node = at_start.get(name)
+        self._forget_refusal(name)
         if node and node.reason == SHUT_DOWN_REASON:  # the daemon has sent the shutdown itself
             self._platform.after_shutdown(name)
             return
         with self._kept_in_service(name, bool(node and node.suspended)):
-            self._shut_down(name)
+            try:
+                self._shut_down(name)
+            except NotAttemptedError:
+                with suppress(PlatformError, OSError):
+                    if node and node.suspended:
+                        self._refusal_file(name).touch()
+                raise
+
+    def _refusal_file(self, name: str) -> Path:
+        """Slurm 22.05 may later ask for a boot of a node that stayed on, and would wait for it until ResumeTimeout."""
+        folder = self._slurm.ask(read_conf, 0.0, self._deadline()).state_folder
+        return folder / f"powerd-stayed-on-{_file_safe(name)}"
+
+    def _forget_refusal(self, name: str) -> bool:
+        """Returns whether the node's last suspension was refused."""
+        with suppress(PlatformError, OSError):
+            self._refusal_file(name).unlink()
+            return True
+        return False
 
     @contextmanager
     def _kept_in_service(self, name: str, taken_out: bool) -> Iterator[None]:

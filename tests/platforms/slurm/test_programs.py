@@ -22,6 +22,15 @@ def assert_refused_and_usable(slurm, **reasons):
     assert slurm.switched("off") == slurm.switched("on") == []
 
 
+def assert_takes_jobs_after_a_refusal(slurm, node):
+    """22.05 now and then asks for a boot first, which ends an srun."""
+    try:
+        slurm.run_job(node)
+    except AssertionError:
+        wait_for(lambda: f"{node} never went off" in slurm.said(), "the return to service", 10)
+        slurm.run_job(node)
+
+
 def with_hook(slurm, script):
     slurm.configure(hooks={"before_sleep": [{"command": ["/bin/sh", "-c", script], "timeout": "80s"}]})
 
@@ -48,7 +57,7 @@ def test_always_on_paused_unproved_and_unknown_nodes_stay_on_and_take_jobs(slurm
     slurm.update("n[1-3],g1", "State=POWER_DOWN")
     assert_refused_and_usable(slurm, n1="always_on", n2="paused", n3="doctor --cycle n3", g1="not among powerd's")
     for node in CPU_NODES:
-        slurm.run_job(node)
+        assert_takes_jobs_after_a_refusal(slurm, node)
 
 
 def test_a_pause_of_the_cluster_that_the_daemon_has_taken_counts(slurm):
@@ -83,7 +92,7 @@ def test_the_last_look_comes_after_the_last_wait_for_the_switch(slurm):
     wait_for(lambda: f"n1 was not switched: a last look found job {job}" in slurm.said(), "the refusal")
     wait_for(lambda: slurm.job_state(job) == "PENDING", "the job to be requeued")
     # sinfo may go on showing the node as mixed until some node changes, so a job shows that it is usable.
-    slurm.run_job("n1")
+    assert_takes_jobs_after_a_refusal(slurm, "n1")
     assert slurm.switched("off") == slurm.switched("on") == []
 
 
@@ -112,7 +121,23 @@ def test_a_refusal_does_not_return_a_node_to_service_that_an_administrator_took_
     wait_for(lambda: "n1 was not switched" in slurm.said(), "the refusal")
     assert (slurm.state("n1"), slurm.reason("n1")) == ("down", "bad disk")
     slurm.update("n1", "State=RESUME")
-    slurm.run_job("n1")
+    assert_takes_jobs_after_a_refusal(slurm, "n1")
+
+
+def test_a_node_that_stayed_on_does_not_wait_for_a_boot_and_one_that_is_off_is_still_woken(slurm):
+    slurm.update("n[1-2],g1", "State=POWER_DOWN")
+    assert_refused_and_usable(slurm, n1="doctor --cycle", n2="doctor --cycle", g1="doctor --cycle")
+    slurm.configure(hosts=[{"name": "n[1-3]"}])
+    with slurm.holding("suspend.late"):  # so that Slurm takes them for off, as 22.05 does by chance
+        slurm.update("n[1-2],g1", "State=POWER_DOWN")
+        wait_for(lambda: all("powered_down" in slurm.state(node) for node in ("n1", "n2", "g1")), "Slurm")
+        slurm.switch("off", "n2")
+        job = slurm.submit("-w", "n1")
+        slurm.update("n2,g1", "State=POWER_UP")
+        wait_for(lambda: "n1 never went off" in slurm.said() and slurm.job_state(job) == "PENDING", "the requeue")
+        wait_for(lambda: slurm.state("n2") == slurm.state("g1") == "idle", "the others to take jobs", 60)
+        slurm.run_job("n1")
+        assert [node for node, _ in slurm.switched("on")] == ["n2"]
 
 
 def test_a_node_that_slurm_has_not_suspended_keeps_its_power_and_its_job(slurm):
